@@ -1,0 +1,1 @@
+"""Settings: what they are, how they are spelt, and where they come from."""

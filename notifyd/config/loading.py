@@ -1,0 +1,189 @@
+"""From the TOML file, the environment and the secrets' files to checked settings."""
+
+import codecs
+import difflib
+import os
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from pydantic_settings import EnvSettingsSource
+
+from notifyd.config.settings import DatabaseSettings, Settings
+from notifyd.text import printable
+
+DEFAULT_PATH = Path("/etc/notifyd/config.toml")
+SECRETS = ("url", "listen_url", "password", "client_secret", "refresh_token", "private_key")
+
+Toml = dict[str, Any]
+Key = tuple[str | int, ...]
+Model = TypeVar("Model", bound=BaseModel)
+
+
+class SettingsError(Exception):
+    """Names the file, the key and the cause, and never a secret."""
+
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(printable(f"{path}: {problem}"))
+
+
+class _DatabaseOnly(BaseModel):
+    database: DatabaseSettings
+
+
+def settings_path(given: Path | None) -> Path:
+    return given or Path(os.environ.get("NOTIFYD_CONFIG") or DEFAULT_PATH)
+
+
+def load_settings(given: Path | None = None) -> Settings:
+    path = settings_path(given)
+    return _checked(Settings, {"database": {}, "mail": {}, "smtp": {}} | _gather(path), path)
+
+
+def load_database_settings() -> DatabaseSettings:
+    """For Alembic's own command, which has no use for a relay."""
+    path = settings_path(None)
+    return _checked(_DatabaseOnly, {"database": _gather(path).get("database", {})}, path).database
+
+
+def _gather(path: Path) -> Toml:
+    environment = _read_environment(path)
+    if path == DEFAULT_PATH and "database" in environment and not os.path.lexists(path):
+        return environment
+    try:
+        return _overridden(tomllib.loads(_read_text(path)), environment)
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(path, f"not valid TOML: {error}") from None
+    except ValueError as error:
+        raise SettingsError(path, f"can't read the settings file: {error}") from None
+
+
+def _read_environment(path: Path) -> Toml:
+    for name in os.environ:
+        table, nested, _ = name.lower().removeprefix("notifyd_").partition("__")
+        if name.upper().startswith("NOTIFYD_") and nested and table not in Settings.model_fields:
+            raise SettingsError(path, f"${name}: {_unknown((table,))}")
+    try:
+        return EnvSettingsSource(Settings)()
+    except ValueError as error:
+        raise SettingsError(path, f"a NOTIFYD_ variable for a whole table must be JSON: {error}") from None
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        return data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+
+
+def _overridden(table: Toml, overrides: Toml) -> Toml:
+    merged = dict(table)
+    for key, value in overrides.items():
+        if isinstance(value, dict) and isinstance(table.get(key), dict):
+            value = _overridden(table[key], value)
+        other_form = key.removesuffix("_file") if key.endswith("_file") else f"{key}_file"
+        if other_form not in overrides:
+            merged.pop(other_form, None)
+        merged[key] = value
+    return merged
+
+
+def _checked(model: type[Model], toml: Toml, path: Path) -> Model:
+    for where, table in list(_tables(toml, ())):
+        _follow_files(where, table, path)
+    try:
+        return model.model_validate(toml)
+    except ValidationError as error:
+        problems = [each for each in error.errors() if each["type"] != "default_factory_not_called"]
+        # A misspelt key also shows up as a missing one, and the misspelling is the cause.
+        problems.sort(key=lambda each: each["type"] != "extra_forbidden")
+        raise SettingsError(path, "; ".join(map(_explained, problems))) from None
+
+
+def _tables(value: object, where: Key) -> Iterator[tuple[Key, Toml]]:
+    if isinstance(value, dict):
+        yield where, value
+        for key, inner in value.items():
+            yield from _tables(inner, (*where, key))
+    elif isinstance(value, list):
+        for index, inner in enumerate(value):
+            yield from _tables(inner, (*where, index))
+
+
+def _follow_files(where: Key, table: Toml, path: Path) -> None:
+    """Replace each `secret_file` with the secret that it holds."""
+    if isinstance(table.get("ca_file"), str):
+        table["ca_file"] = _find(table["ca_file"], path)
+    for secret in set(SECRETS).intersection(_keys_at(where)):
+        if (name := table.pop(f"{secret}_file", None)) is None:
+            continue
+        key = _dotted((*where, f"{secret}_file"))
+        if secret in table:
+            raise SettingsError(path, f"{key}: set either this or {secret}, not both")
+        file = _find(str(name), path)
+        try:
+            table[secret] = _read_text(file).rstrip("\r\n")
+        except ValueError as error:
+            raise SettingsError(path, f"{key}: can't read {file}: {error}") from None
+        if not table[secret]:
+            raise SettingsError(path, f"{key}: {file} is empty")
+
+
+def _find(name: str, settings_file: Path) -> Path:
+    """A relative name is a systemd credential if there is one, else a file beside the settings."""
+    credentials = os.environ.get("CREDENTIALS_DIRECTORY")
+    if credentials and os.path.lexists(Path(credentials, name)):
+        return Path(credentials, name)
+    return settings_file.parent / name
+
+
+def _explained(problem: ErrorDetails) -> str:
+    key = problem["loc"]
+    variable = "NOTIFYD_" + "__".join(map(str, key)).upper()
+    source = f" (from ${variable})" if variable in os.environ else ""
+    match problem["type"]:
+        case "extra_forbidden":
+            cause = _unknown(key)
+        case "missing":
+            cause = f"is required (or {key[-1]}_file)" if key[-1] in SECRETS else "is required"
+        case "model_type":
+            cause = f"must be a table, written [{_dotted(key)}]"
+        case "list_type":
+            cause = f"must be a list of tables, each written [[{_dotted(key)}]]"
+        case "string_type":
+            cause = "must be text in quotes"
+        case _:
+            cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    return f"{_dotted(key)}{source}: {cause}"
+
+
+def _unknown(key: Key) -> str:
+    name = str(key[-1]).lower()
+    known = _keys_at(key[:-1])
+    known += [f"{secret}_file" for secret in SECRETS if secret in known]
+    homes = [f"{table}.{name}" for table in Settings.model_fields if name in _keys_at((table,))]
+    if nearest := difflib.get_close_matches(name, known, n=1) or homes:
+        return f"unknown key; did you mean {' or '.join(nearest)}?"
+    return f"unknown key; the keys here are {', '.join(known)}"
+
+
+def _keys_at(where: Key) -> list[str]:
+    model: type[BaseModel] = Settings
+    for name in (part for part in where if isinstance(part, str)):
+        annotation = model.model_fields[name].annotation if name in model.model_fields else None
+        inner: list[Any] = [t for t in (annotation, *get_args(annotation)) if hasattr(t, "model_fields")]
+        if not inner:
+            return []
+        model = inner[0]
+    return list(model.model_fields)
+
+
+def _dotted(key: Key) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip(".")

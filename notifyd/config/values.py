@@ -1,0 +1,125 @@
+"""The kinds of value that settings take, and how each is spelt."""
+
+import ipaddress
+import re
+from typing import Annotated, NamedTuple
+from urllib.parse import urlsplit
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, SecretStr
+from pydantic_settings import NoDecode
+
+from notifyd.addresses import Mailbox, ascii_domain, parse_one
+
+DAY = 86400
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": DAY}
+_BYTES = {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int
+
+
+def parse_duration(value: object) -> float:
+    seconds = _amount(value, _SECONDS, 'a duration such as "500ms", "30s", "10m", "6h" or "5d", or seconds')
+    if seconds > 36500 * DAY:
+        raise ValueError("must be at most 100 years")
+    return seconds
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _amount(value: object, units: dict[str, float], expected: str) -> float:
+    parts = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([a-z]*)", str(value).strip().lower())
+    if not parts or parts[2] not in units:
+        raise ValueError(f"must be {expected}")
+    return float(parts[1]) * units[parts[2]]
+
+
+def _size(value: object) -> int:
+    size = int(_amount(value, _BYTES, 'a size such as "25MB" or "500KiB", or bytes'))
+    if not 0 < size <= 250e6:
+        raise ValueError("must be between 1 byte and 250MB")
+    return size
+
+
+def _per_second(value: object) -> float:
+    parts = re.fullmatch(r"([1-9]\d{0,8}) */ *(s|m|h|d)", str(value).strip().lower())
+    if not parts:
+        raise ValueError('must be recipients per s, m, h or d, such as "30/m"')
+    return int(parts[1]) / _SECONDS[parts[2]]
+
+
+def _whole_number(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("must be a whole number")
+    return value
+
+
+def _host(value: str) -> str:
+    host = value.strip().strip("[]")
+    try:
+        return str(ipaddress.ip_address(host))
+    except ValueError:
+        if ":" in host:
+            raise ValueError("must be a host name alone, with no scheme or port") from None
+        # Container networks put underscores in host names.
+        return host if re.fullmatch(r"[\w-]{1,63}(\.[\w-]{1,63})*\.?", host, re.ASCII) else ascii_domain(host)
+
+
+def _endpoint(value: object) -> Endpoint:
+    host, colon, port = str(value).strip().rpartition(":")
+    if not (colon and port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError('must be a host and port such as "127.0.0.1:9477"')
+    return Endpoint(host and _host(host), int(port))
+
+
+def _mailbox(value: object) -> Mailbox:
+    return parse_one(str(value))
+
+
+def _database_url(secret: SecretStr) -> SecretStr:
+    """The URL as libpq takes it. No error quotes it, since it may hold a password."""
+    url, found = re.subn(r"(?i)^postgres(ql)?(\+psycopg)?://", "postgresql://", secret.get_secret_value().strip())
+    if not found:
+        raise ValueError("must start with postgresql://, postgres:// or postgresql+psycopg://")
+    try:
+        parts = {key: str(value) for key, value in conninfo_to_dict(url).items()}
+    except (psycopg.Error, UnicodeError):
+        raise ValueError("is not a valid PostgreSQL URL: check its options, and write % as %25") from None
+    if "@" in parts.get("host", "")[1:] + parts.get("dbname", "") or re.search(r"[^\d,]", parts.get("port", "")):
+        raise ValueError("has a bad host or port: in a password, write @ as %40 and / as %2F")
+    return SecretStr(url)
+
+
+def _token_url(url: str) -> str:
+    parts = urlsplit(url)
+    if not parts.hostname or parts.scheme not in (
+        "https",
+        "http" if is_loopback(parts.hostname) else "https",
+    ):
+        raise ValueError("must be an https:// URL, since secrets are sent to it")
+    return url
+
+
+ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+
+Duration = Annotated[float, BeforeValidator(parse_duration)]
+Period = Annotated[float, Field(ge=0.01), BeforeValidator(parse_duration)]
+Timeout = Annotated[float, Field(ge=0.01, le=DAY), BeforeValidator(parse_duration)]
+Size = Annotated[int, BeforeValidator(_size)]
+Rate = Annotated[float, BeforeValidator(_per_second)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
+Host = Annotated[str, AfterValidator(_host)]
+Domain = Annotated[str, AfterValidator(ascii_domain)]
+ListenAddress = Annotated[Endpoint, NoDecode, PlainValidator(_endpoint)]
+Address = Annotated[Mailbox, NoDecode, PlainValidator(_mailbox)]
+DatabaseUrl = Annotated[SecretStr, AfterValidator(_database_url)]
+TokenUrl = Annotated[str, AfterValidator(_token_url)]

@@ -1,0 +1,90 @@
+"""Structured logs on standard error: one line for each event, libraries' lines included."""
+
+import logging
+import os
+import sys
+import threading
+import traceback
+from typing import Any
+
+import structlog
+from structlog.typing import EventDict, Processor
+
+from notifyd.config.settings import LogSettings
+from notifyd.text import excerpt
+
+log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
+
+_SYSLOG_PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3}
+
+
+def configure_logging(settings: LogSettings) -> None:
+    console = settings.format == "console" or (settings.format == "auto" and sys.stderr.isatty())
+    render: Processor = (
+        structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), repr_native_str=True)
+        if console
+        else structlog.processors.JSONRenderer()
+    )
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso", utc=True),
+            _describe_exception,
+            _with_priority(render) if _stderr_is_journal() else render,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(settings.level),
+        logger_factory=lambda *_: _Stderr(),
+    )
+    # Below WARNING, libraries log statements and their parameters.
+    logging.basicConfig(level=logging.WARNING, handlers=[_LibraryLines()], force=True)
+    logging.captureWarnings(True)
+    sys.excepthook = lambda _type, error, _traceback: log.error("crashed", exc_info=error)
+    threading.excepthook = lambda crash: log.error("crashed", exc_info=crash.exc_value)
+
+
+def silence_logging() -> None:
+    """For commands that report in their own words."""
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+    logging.disable()
+
+
+class _Stderr:
+    _lock = threading.Lock()
+
+    def _write(self, line: str) -> None:
+        try:
+            with self._lock:
+                sys.stderr.write(line + "\n")
+        except OSError:
+            pass  # A full disk or a closed pipe must not come between a send and its record.
+
+    debug = info = warning = error = _write
+
+
+class _LibraryLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        write = log.error if record.levelno >= logging.ERROR else log.warning
+        error = record.exc_info[1] if record.exc_info else None
+        write("library_message", logger=record.name, message=excerpt(record.getMessage()), exc_info=error)
+
+
+def _describe_exception(_logger: Any, _level: str, event: EventDict) -> EventDict:
+    """The type and the frames only: an unforeseen exception's text may quote a body or a secret."""
+    error = event.pop("exc_info", None)
+    if isinstance(error, BaseException):
+        frames = traceback.extract_tb(error.__traceback__)[-20:]
+        event["exception"] = type(error).__name__
+        event["traceback"] = [f"{frame.filename}:{frame.lineno} {frame.name}" for frame in frames]
+    return event
+
+
+def _with_priority(render: Processor) -> Processor:
+    """journald takes a leading <N> as the line's priority, and strips it."""
+    return lambda logger, level, event: f"<{_SYSLOG_PRIORITIES[level]}>{render(logger, level, event)!s}"
+
+
+def _stderr_is_journal() -> bool:
+    if "JOURNAL_STREAM" not in os.environ:
+        return False
+    stderr = os.fstat(sys.stderr.fileno())
+    return os.environ["JOURNAL_STREAM"] == f"{stderr.st_dev}:{stderr.st_ino}"

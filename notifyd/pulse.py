@@ -1,0 +1,33 @@
+"""Which threads are wedged: at work, not waiting on anything that has a deadline, and long unheard from."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+PATIENCE = 120
+
+_deadlines: dict[threading.Thread, float] = {}
+
+
+@contextlib.contextmanager
+def working() -> Iterator[None]:
+    """Watch this thread. Outside such a block it waits for work, which is healthy for however long."""
+    thread = threading.current_thread()
+    _deadlines[thread] = time.monotonic() + PATIENCE
+    try:
+        yield
+    finally:
+        del _deadlines[thread]
+
+
+def beat(*, waiting_up_to: float = 0) -> None:
+    """This thread is making progress, and may be about to wait for a relay or the database."""
+    thread = threading.current_thread()
+    if thread in _deadlines:
+        _deadlines[thread] = time.monotonic() + waiting_up_to + PATIENCE
+
+
+def wedged() -> list[str]:
+    now = time.monotonic()
+    return [thread.name for thread, deadline in _deadlines.copy().items() if deadline < now]

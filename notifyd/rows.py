@@ -1,0 +1,112 @@
+"""A row's state, and the one rule that gives it its final status."""
+
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Literal, NotRequired, TypedDict
+
+MAX_ATTEMPTS = 50
+
+
+class Status(StrEnum):
+    INCOMPLETE = "incomplete"
+    DONE = "done"
+    PARTIAL = "partial"
+    REJECTED = "rejected"
+    EXPIRED = "expired"
+    UNCERTAIN = "uncertain"
+    CANCELLED = "cancelled"
+    DUPLICATE = "duplicate"
+
+
+class Standing(TypedDict):
+    """Where one address stands: a value of `recipient_status`."""
+
+    status: Literal["pending", "deferred", "uncertain", "sent", "rejected", "skipped"]
+    reply: NotRequired[str]
+    may_have_it: NotRequired[bool]
+    # A fault that can't be pinned on the row or on the relay until it repeats.
+    fault: NotRequired[str]
+    since: NotRequired[str]
+    repeats: NotRequired[int]
+
+
+class Attempt(TypedDict):
+    """An entry of `attempts`."""
+
+    at: str
+    claim: str
+    relay: str | None
+    outcome: str
+    reply: str
+
+
+class HandOver(TypedDict):
+    """What another daemon must know to account for a hand-over that nobody recorded."""
+
+    relay: str
+    recipients: list[str]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Row:
+    id: int
+    version: str
+    """Differs after any UPDATE, by anyone."""
+    status: Status
+    retries_left: int
+    resend_if_uncertain: bool
+    uncertain_attempts: int
+    attempts: list[Attempt]
+    recipient_status: dict[str, Standing]
+    last_error: str | None
+    message_id: str | None
+    date_header: str | None = None
+    tries_spent: int = 0
+    abandoned_claims: int = 0
+    claim: str | None = None
+    hand_over: HandOver | None = None
+    overdue: str | None = None
+    """Why it is too late to send, if it is."""
+    archived: bool = False
+
+    def owed(self) -> list[str]:
+        """The addresses that may still be tried."""
+        return [
+            address
+            for address, standing in self.recipient_status.items()
+            if standing["status"] in ("pending", "deferred", "uncertain")
+            and (self.resend_if_uncertain or not standing.get("may_have_it"))
+        ]
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """A row's next state, which is written only if the stored row is still at `row.version`."""
+
+    row: Row
+    wait: float = 0
+    """Seconds until the next try; with none, the row keeps its place in the queue."""
+    hands_over: bool = False
+
+
+def concluded(row: Row) -> Row:
+    """The row with its final status, if it has come to an end. That never claims less than may have happened."""
+    standings = [each for each in row.recipient_status.values() if each["status"] != "skipped"]
+    statuses = {each["status"] for each in standings}
+    unfinished = row.status is Status.INCOMPLETE and bool(row.owed() or not standings)
+    if row.status is Status.DONE or (unfinished and row.retries_left and not row.overdue):
+        return row
+    if statuses == {"sent"}:
+        return replace(row, status=Status.DONE, last_error=None)
+    if any(each.get("may_have_it") for each in standings) or (row.uncertain_attempts and "sent" not in statuses):
+        status = Status.UNCERTAIN
+    elif "sent" in statuses:
+        status = Status.PARTIAL
+    elif row.status is not Status.INCOMPLETE:
+        status = row.status
+    else:
+        status = Status.EXPIRED if unfinished else Status.REJECTED
+    if not unfinished:
+        return replace(row, status=status)
+    reason = row.overdue or "no tries left"
+    return replace(row, status=status, last_error=f"{reason}: {row.last_error}" if row.last_error else reason)

@@ -1,0 +1,96 @@
+"""The janitor's statements. Each does one bounded batch, and passes over rows that are locked."""
+
+from sqlalchemy import text
+
+from notifyd.rows import Row
+from notifyd.store.database import Database
+from notifyd.store.models import CONTENT_SIZE, FINISHED, LAST_ID, PUBLIC_COLUMNS
+from notifyd.store.states import OVERDUE, STATE, to_row
+
+BATCH_ROWS = 2000
+BATCH_BYTES = 32_000_000
+
+# An application may cancel a row that somebody has received, or may have. Its status must then say so.
+_CANCELLED_TOO_LATE = """(
+    status = 'cancelled'
+    AND (uncertain_attempts > 0 OR recipient_status @? '$.*.status ? (@ == "sent")')
+)"""
+
+_UNCONCLUDED = text(f"""
+    SELECT {STATE} FROM notifyd.queue
+    WHERE id > :after AND claim IS NULL
+        AND (status = 'incomplete' AND (retries_left = 0 OR {OVERDUE} IS NOT NULL) OR {_CANCELLED_TOO_LATE})
+    ORDER BY id LIMIT :rows
+""")
+
+_MOVE = text(f"""
+    WITH candidates AS (
+        SELECT id, {CONTENT_SIZE} + coalesce(pg_column_size(metadata), 0) AS size FROM notifyd.queue
+        WHERE {FINISHED} AND NOT {_CANCELLED_TOO_LATE} AND id > :after AND id <= :up_to
+        ORDER BY id LIMIT :rows FOR UPDATE SKIP LOCKED
+    ),
+    moved AS (
+        DELETE FROM notifyd.queue WHERE id = ANY(ARRAY(
+            SELECT id FROM (SELECT id, sum(size) OVER (ORDER BY id) - size AS before FROM candidates) AS sized
+            WHERE before < :bytes
+        ))
+        RETURNING *
+    ),
+    archived AS (
+        INSERT INTO notifyd.audit ({", ".join(PUBLIC_COLUMNS)})
+        SELECT {", ".join(PUBLIC_COLUMNS).replace("finished_at", "coalesce(finished_at, now())")} FROM moved
+        RETURNING id
+    )
+    SELECT count(*), max(id) FROM archived
+""")
+
+
+def _oldest(condition: str) -> str:
+    return f"""id = ANY(ARRAY(
+        SELECT id FROM notifyd.audit WHERE {condition} AND finished_at <= now() - make_interval(secs => :age)
+        ORDER BY finished_at LIMIT :rows FOR UPDATE SKIP LOCKED
+    ))"""
+
+
+_PURGE = text(f"""
+    WITH purged AS (
+        UPDATE notifyd.audit SET body_text = NULL, body_html = NULL, attachments = NULL, raw = NULL, purged_at = now()
+        WHERE {_oldest("purged_at IS NULL")} RETURNING id
+    )
+    SELECT count(*) FROM purged
+""")
+_DELETE = text(f"""
+    WITH deleted AS (DELETE FROM notifyd.audit WHERE {_oldest("true")} RETURNING id) SELECT count(*) FROM deleted
+""")
+_FORGET_LEASES = text("""
+    DELETE FROM notifyd.leases WHERE claim = ANY(ARRAY(
+        SELECT claim FROM notifyd.leases WHERE ends_at < now() LIMIT :rows FOR UPDATE SKIP LOCKED
+    ))
+    RETURNING claim
+""")
+
+
+def unconcluded(database: Database, *, after: int, max_age: float) -> list[Row]:
+    """Rows past the id `after` that have come to an end, and whose status doesn't tell it yet."""
+    values = {"after": after, "max_age": max_age, "rows": BATCH_ROWS}
+    return [to_row(found) for found in database.execute(_UNCONCLUDED, values, slow=True)]
+
+
+def move_finished(database: Database, *, after: int, up_to: int = LAST_ID) -> tuple[int, int]:
+    """Move finished rows past the id `after` to the audit table. Returns their count and the last id."""
+    values = {"after": after, "up_to": up_to, "rows": BATCH_ROWS, "bytes": BATCH_BYTES}
+    [moved] = database.execute(_MOVE, values, slow=True)
+    return moved["count"], moved["max"] or after
+
+
+def purge_bodies(database: Database, *, older_than: float) -> int:
+    return int(database.value(_PURGE, {"age": older_than, "rows": BATCH_ROWS}, slow=True))
+
+
+def delete_records(database: Database, *, older_than: float) -> int:
+    return int(database.value(_DELETE, {"age": older_than, "rows": BATCH_ROWS}, slow=True))
+
+
+def forget_leases(database: Database) -> int:
+    """A lease that has run out means the same as none."""
+    return len(database.execute(_FORGET_LEASES, {"rows": BATCH_ROWS}, slow=True))

@@ -1,0 +1,186 @@
+"""Claiming due rows, keeping the claims' leases, and finding claims that were abandoned."""
+
+import time
+import uuid
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import RowMapping, text
+
+from notifyd.rows import Row
+from notifyd.store.database import Database, DatabaseDown, DatabaseError
+from notifyd.store.models import CONTENT_SIZE, WAITING
+from notifyd.store.states import STATE, to_row
+
+SMALL_CONTENT = 64_000
+
+Columns = dict[str, Any]
+
+# Hops from each priority in use to the next, so that rows which aren't due yet are never scanned.
+_PRIORITIES = f"""
+    RECURSIVE priorities (level) AS (
+        (SELECT priority FROM notifyd.queue WHERE {WAITING} ORDER BY priority DESC LIMIT 1)
+        UNION ALL
+        SELECT priority FROM priorities, LATERAL (
+            SELECT priority FROM notifyd.queue WHERE {WAITING} AND priority < level ORDER BY priority DESC LIMIT 1
+        ) AS lower
+    )
+"""
+
+# Returns ids alone. A large result could stall on the way to a frozen daemon, with the rows still locked.
+_CLAIM = text(f"""
+    WITH {_PRIORITIES},
+    claimed AS (
+        UPDATE notifyd.queue SET claim = CAST(:claim AS uuid)
+        WHERE id = ANY(ARRAY(
+            SELECT id FROM priorities, LATERAL (
+                SELECT id FROM notifyd.queue WHERE {WAITING} AND priority = level AND due_at <= now()
+                ORDER BY due_at, id LIMIT :limit FOR NO KEY UPDATE SKIP LOCKED
+            ) AS due LIMIT :limit
+        ))
+        RETURNING id
+    ),
+    lease AS (
+        INSERT INTO notifyd.leases (claim, ends_at)
+        SELECT CAST(:claim AS uuid), now() + make_interval(secs => :lease) FROM claimed LIMIT 1
+    )
+    SELECT array_agg(id) FROM claimed
+""")
+
+_CONTENT = {name: name for name in ("recipient", "cc", "bcc", "reply_to", "sender", "subject")} | {
+    "body_text": "body_text",
+    "body_html": "body_html",
+    "headers": "headers::text",
+    "attachments": "attachments::text",
+    "raw": "raw",
+}
+_SMALL_ONLY = ", ".join(f"CASE WHEN size <= :small THEN {sql} END AS {name}" for name, sql in _CONTENT.items())
+
+# `notifyd retry` repeats a key on purpose, so for its rows only a later use of the key counts.
+# The `+ 0` keeps the planner from walking the primary key in search of the minimum.
+_LOAD_CLAIMED = text(f"""
+    SELECT {STATE}, priority, retry_of, size, {_SMALL_ONLY},
+        extract(epoch FROM now())::float AS now, extract(epoch FROM created_at)::float AS created,
+        CASE WHEN idempotency_key IS NOT NULL THEN (
+            SELECT min(id + 0) FROM notifyd.audit
+            WHERE idempotency_key = queue.idempotency_key AND id > coalesce(queue.retry_of, 0)
+                AND (status IN ('done', 'partial', 'uncertain') OR uncertain_attempts > 0)
+        ) END AS duplicate_of
+    FROM notifyd.queue, LATERAL (SELECT {CONTENT_SIZE} AS size OFFSET 0) AS measured
+    WHERE id = ANY(CAST(:ids AS bigint[])) AND claim::text = :claim
+    ORDER BY priority DESC, due_at, id
+""")
+_LOAD_CONTENT = text(f"""
+    SELECT {", ".join(f"{sql} AS {name}" for name, sql in _CONTENT.items())}
+    FROM notifyd.queue WHERE id = :id AND xmin::text = :version
+""")
+
+_RENEW = text("""
+    INSERT INTO notifyd.leases (claim, ends_at)
+    SELECT unnest(CAST(:claims AS uuid[])), now() + make_interval(secs => :lease)
+    ON CONFLICT (claim) DO UPDATE SET ends_at = excluded.ends_at
+""")
+_OTHERS = "claim IS NOT NULL AND claim <> ALL(CAST(:own AS uuid[]))"
+_LEASE_END = "coalesce((SELECT ends_at FROM notifyd.leases WHERE leases.claim = queue.claim), now())"
+_ABANDONED = text(f"""
+    SELECT {STATE}, extract(epoch FROM coalesce(handed_over_at, now()))::float AS at
+    FROM notifyd.queue
+    WHERE {_OTHERS} AND {_LEASE_END} <= now()
+        AND pg_postmaster_start_time() <= now() - make_interval(secs => :lease)
+    ORDER BY claim LIMIT 1000
+""")
+_NEXT_DUE = text(f"""
+    WITH {_PRIORITIES}
+    SELECT extract(epoch FROM GREATEST(now(), LEAST(
+        now() + interval '1 day',
+        (SELECT min(due_at) FROM priorities, LATERAL (
+            SELECT due_at FROM notifyd.queue WHERE {WAITING} AND priority = level ORDER BY due_at LIMIT 1
+        ) AS earliest),
+        (SELECT min(ends_at) FROM (
+            SELECT {_LEASE_END} AS ends_at FROM notifyd.queue WHERE {_OTHERS} ORDER BY claim LIMIT 1000
+        ) AS held)
+    )) - now())::float
+""")
+
+
+@dataclass(slots=True, eq=False)
+class Claimed:
+    """A row that this daemon has claimed, with what it takes to send it."""
+
+    row: Row
+    claim: str
+    priority: int
+    size: int
+    content: Columns | None
+    """None for a large row, which is loaded only when its turn comes."""
+    is_retry: bool
+    duplicate_of: int | None
+    created: float
+    claimed_at: float
+    """On the monotonic clock."""
+    clock_offset: float
+
+    def now(self) -> datetime:
+        """The time by the database's clock, whatever the host's says."""
+        return datetime.fromtimestamp(time.monotonic() + self.clock_offset, UTC)
+
+
+class Claims:
+    def __init__(self, database: Database, *, lease: float, max_age: float) -> None:
+        self._database = database
+        self._durations = {"lease": lease, "max_age": max_age}
+
+    def claim(self, limit: int) -> list[Claimed]:
+        """Up to `limit` due rows, in the order in which they should go."""
+        values: dict[str, Any] = self._durations | {"claim": str(uuid.uuid4()), "limit": limit}
+        values["ids"] = self._database.value(_CLAIM, values)
+        if not values["ids"]:
+            return []
+        try:
+            found = self._database.execute(_LOAD_CLAIMED, values | {"small": SMALL_CONTENT})
+        except DatabaseDown:
+            raise
+        except DatabaseError:
+            # Some row's text can't be read. Loaded one at a time, only that row will suffer.
+            found = self._database.execute(_LOAD_CLAIMED, values | {"small": -1})
+        now = time.monotonic()
+        return [_to_claimed(each, now) for each in found]
+
+    def load_content(self, row: Row) -> Columns | None:
+        """None if the row has changed since it was claimed."""
+        found = self._database.execute(_LOAD_CONTENT, {"id": row.id, "version": row.version}, slow=True)
+        return dict(found[0]) if found else None
+
+    def renew(self, claims: Collection[str]) -> None:
+        self._database.execute(_RENEW, self._durations | {"claims": list(claims)})
+
+    def abandoned(self, own: Collection[str]) -> list[tuple[Row, datetime]]:
+        """Others' rows whose lease has run out, each with the time of its hand-over.
+
+        For one lease after an outage there are none: their owners must get the chance to record first.
+        """
+        if self._database.up_for() < self._durations["lease"]:
+            return []
+        found = self._database.execute(_ABANDONED, self._durations | {"own": list(own)})
+        return [(to_row(each), datetime.fromtimestamp(each["at"], UTC)) for each in found]
+
+    def seconds_until_due(self, own: Collection[str]) -> float:
+        """Until a waiting row is due or another daemon's lease ends; a day at most."""
+        return float(self._database.value(_NEXT_DUE, {"own": list(own)}))
+
+
+def _to_claimed(found: RowMapping, now: float) -> Claimed:
+    return Claimed(
+        row=to_row(found),
+        claim=found["claim"],
+        priority=found["priority"],
+        size=found["size"],
+        content=None if found["recipient"] is None else {name: found[name] for name in _CONTENT},
+        is_retry=found["retry_of"] is not None,
+        duplicate_of=found["duplicate_of"],
+        created=found["created"],
+        claimed_at=now,
+        clock_offset=found["now"] - now,
+    )

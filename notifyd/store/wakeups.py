@@ -1,0 +1,51 @@
+"""Hearing of inserts through LISTEN. Only ever a hint to look sooner: the processor's tick is the guarantee."""
+
+import threading
+from collections.abc import Callable
+
+import psycopg
+from pydantic import SecretStr
+from sqlalchemy import text
+
+from notifyd.log import log
+from notifyd.store.database import Database, DatabaseDown, connect, explain
+
+_PING_INTERVAL = 10
+_RECONNECT_DELAY = 1
+
+
+def listen(url: SecretStr, wake: Callable[[], None], stopping: threading.Event) -> None:
+    """Call `wake` after every insert, reconnecting as often as it takes."""
+    failing = False
+    while not stopping.is_set():
+        try:
+            with connect(url) as connection:
+                connection.execute("LISTEN notifyd")
+                if failing:
+                    log.info("wakeups_up")
+                    failing = False
+                wake()  # for whatever was inserted while nobody listened
+                while not stopping.is_set():
+                    for _ in connection.notifies(timeout=_PING_INTERVAL):
+                        wake()
+                    connection.execute("SELECT")
+        except psycopg.Error as error:
+            if not failing:
+                log.warning("wakeups_down", error=explain(error))
+                failing = True
+            stopping.wait(_RECONNECT_DELAY)
+
+
+def wake_daemons(database: Database) -> None:
+    database.execute(text("NOTIFY notifyd"))
+
+
+def wakeups_arrive(database: Database, listen_url: SecretStr) -> bool:
+    """A pooler in transaction mode accepts LISTEN and then stays silent, so only a trial can tell."""
+    try:
+        with connect(listen_url) as connection:
+            connection.execute("LISTEN notifyd")
+            wake_daemons(database)
+            return bool(list(connection.notifies(timeout=2, stop_after=1)))
+    except psycopg.Error as error:
+        raise DatabaseDown(f"can't listen: {explain(error)}") from None

@@ -1,0 +1,21 @@
+"""Making other people's text safe to store, log and print."""
+
+
+def printable(text: str) -> str:
+    """Spell out whatever a terminal would act on, or PostgreSQL refuse, as a backslash escape."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def excerpt(text: str, limit: int = 500) -> str:
+    """One printable line of at most `limit` characters."""
+    line = printable(" ".join(text[: limit * 2].split()))
+    return line if len(line) <= limit and len(text) <= limit * 2 else line[: limit - 1] + "…"
+
+
+def redacted(text: str, *secrets: str | None) -> str:
+    """For a server's answer, which may quote what it was sent."""
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return text
