@@ -1,0 +1,125 @@
+"""Putting a mail together: its envelope, its headers and its body."""
+
+import uuid
+from dataclasses import dataclass, field
+from datetime import datetime
+from email.utils import format_datetime
+from hashlib import blake2s
+from typing import NamedTuple
+
+from notifyd.addresses import Mailbox
+from notifyd.mail import content as columns
+from notifyd.mail import headers, parts
+from notifyd.mail.content import Content, InvalidMail
+from notifyd.mail.raw import RawMessage
+from notifyd.mail.signing import SigningKey, signature
+
+_AUTO_SUBMITTED = "Auto-Submitted: auto-generated\r\n"
+
+
+class Stamp(NamedTuple):
+    """The two headers by which mail stores know a second copy, so they never change between tries."""
+
+    message_id: str
+    date: str
+
+
+@dataclass(frozen=True, slots=True)
+class Mail:
+    return_path: str
+    recipients: list[str]
+    stamp: Stamp
+    data: bytes = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Composer:
+    sender: Mailbox
+    max_size: int
+    return_path: Mailbox | None = None
+    redirect_to: Mailbox | None = None
+    keys: tuple[SigningKey, ...] = ()
+
+    def compose(
+        self,
+        content: Content,
+        *,
+        now: datetime,
+        stamp: Stamp | None = None,
+        is_retry: bool = False,
+        ascii_only: bool = False,
+    ) -> Mail:
+        """Raises InvalidMail. `stamp` is an earlier try's; `ascii_only` is for a relay that takes nothing else."""
+        to, cc, bcc = columns.recipients(content)
+        sender = columns.sender(content.sender)
+        raw = None if content.raw is None else RawMessage(content.raw, ascii_only=ascii_only)
+        author = (raw and _author(raw)) or sender or self.sender
+        stamp = stamp or Stamp(f"<{uuid.uuid4().hex}@{author.domain}>", format_datetime(now))
+
+        if raw:
+            if is_retry:
+                raw.remove("Message-ID", "Date")  # or the mail store would drop it as a copy
+            stamp = Stamp(raw.get("Message-ID") or stamp.message_id, raw.get("Date") or stamp.date)
+            data = _completed(raw, author, stamp)
+        else:
+            data = _built(content, author, to, cc, stamp, ascii_only)
+
+        self.check_size(len(data))
+        return Mail(
+            return_path=(self.return_path or sender or author).address,
+            recipients=[each.address for each in ([self.redirect_to] if self.redirect_to else to + cc + bcc)],
+            stamp=stamp,
+            data=signature(data, author.domain, self.keys) + data,
+        )
+
+    def check_size(self, size: int) -> None:
+        if size > self.max_size:
+            raise InvalidMail(f"too large: {size:,} bytes, and mail.max_size is {self.max_size:,}")
+
+
+def _built(
+    content: Content, author: Mailbox, to: list[Mailbox], cc: list[Mailbox], stamp: Stamp, ascii_only: bool
+) -> bytes:
+    if ascii_only and not author.address.isascii():
+        raise InvalidMail(f"sender: {author.address} needs SMTPUTF8, which the relay doesn't offer")
+    people = {
+        "From": [author],
+        "To": to,
+        "Cc": cc,
+        "Reply-To": columns.mailboxes("reply_to", content.reply_to),
+    }
+    head = [headers.addresses(name, each, ascii_only=ascii_only) for name, each in people.items() if each]
+    if not to and not cc:
+        head.append("To: undisclosed-recipients:;\r\n")
+    if content.subject is not None:
+        head.append(headers.text("Subject", content.subject))
+    head.append(f"Date: {stamp.date}\r\nMessage-ID: {stamp.message_id}\r\n")
+
+    custom = columns.custom_headers(content.headers)
+    try:
+        head += [headers.custom(name, value) for name, value in custom.items()]
+    except InvalidMail as error:
+        raise InvalidMail(f"headers: {error}") from None
+    if "auto-submitted" not in map(str.lower, custom):
+        head.append(_AUTO_SUBMITTED)
+    head.append("MIME-Version: 1.0\r\n")
+
+    token = blake2s(stamp.message_id.encode(), digest_size=16).hexdigest()
+    body = parts.body(content.body_text, content.body_html, columns.attachments(content.attachments), token=token)
+    return b"".join(["".join(head).encode(), *body])
+
+
+def _author(raw: RawMessage) -> Mailbox | None:
+    return next(iter(columns.mailboxes("raw: From", raw.get("From"))), None)
+
+
+def _completed(raw: RawMessage, author: Mailbox, stamp: Stamp) -> bytes:
+    required = {
+        "From": headers.addresses("From", [author], ascii_only=False),
+        "Date": f"Date: {stamp.date}\r\n",
+        "Message-ID": f"Message-ID: {stamp.message_id}\r\n",
+        "Auto-Submitted": _AUTO_SUBMITTED,
+    }
+    missing = [name for name in required if not raw.get(name)]
+    raw.remove("Bcc", "Resent-Bcc", *missing)
+    return "".join(required[name] for name in missing).encode() + raw.as_bytes()

@@ -1,0 +1,169 @@
+"""A row's content columns, read and checked. Whatever can't be sent as it was written is refused here."""
+
+import binascii
+import json
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from notifyd.addresses import AddressError, Mailbox, parse_list
+from notifyd.text import excerpt
+
+MAX_RECIPIENTS = 1000
+MAX_ADDRESS_LIST_LENGTH = 200_000
+MAX_HEADERS = 100
+MAX_ATTACHMENTS = 1000
+MAX_FILENAME_LENGTH = 255
+
+_OWNED_HEADERS = {
+    "from": "use the sender column",
+    "to": "use the recipient column",
+    "cc": "use the cc column",
+    "bcc": "use the bcc column",
+    "resent-bcc": "use the bcc column",
+    "reply-to": "use the reply_to column",
+    "subject": "use the subject column",
+    "return-path": "use the mail.return_path setting",
+    "dkim-signature": "use the dkim setting",
+} | dict.fromkeys(
+    ["date", "message-id", "mime-version", "content-type", "content-transfer-encoding"],
+    "to choose it yourself, use the raw column",
+)
+
+LINE_BREAK = re.compile("\r\n|[\n\v\f\r\x1c-\x1e\x85\u2028\u2029]")
+HEADER_NAME = "[!-9;-~]{1,76}"
+
+_TOKEN = r"[A-Za-z0-9!#$&^_.+-]+"
+_CONTENT_TYPE = re.compile(rf'{_TOKEN}/{_TOKEN}(?: *; *{_TOKEN}=(?:{_TOKEN}|"[ !#-\[\]-~]*"))*')
+_CONTENT_ID = re.compile(r"[!-;=?-~]{1,250}")
+_ATTACHMENT_KEYS = ("filename", "content_base64", "content_type", "content_id")
+
+
+class InvalidMail(ValueError):
+    """The mail can't be sent as it was written. The text names the column and the cause."""
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """A file to send. With a `content_id` it is an inline image, which the HTML shows as `cid:<content_id>`."""
+
+    filename: str
+    content: bytes
+    content_type: str | None = None
+    """Guessed from the file name if not given."""
+    content_id: str | None = None
+
+
+class Content(NamedTuple):
+    """The columns as they are stored, with JSON still as text."""
+
+    recipient: str
+    cc: str | None = None
+    bcc: str | None = None
+    reply_to: str | None = None
+    sender: str | None = None
+    subject: str | None = None
+    body_text: str | None = None
+    body_html: str | None = None
+    headers: str | None = None
+    attachments: str | None = None
+    raw: bytes | None = None
+
+
+def mailboxes(column: str, text: str | None) -> list[Mailbox]:
+    if not text:
+        return []
+    if len(text) > MAX_ADDRESS_LIST_LENGTH or text.count("@") > 2 * MAX_RECIPIENTS:
+        raise InvalidMail(f"{column}: over {MAX_RECIPIENTS} addresses or {MAX_ADDRESS_LIST_LENGTH} characters")
+    try:
+        return parse_list(text)
+    except AddressError as error:
+        raise InvalidMail(f"{column}: {error}") from None
+
+
+def sender(text: str | None) -> Mailbox | None:
+    found = mailboxes("sender", text)
+    if len(found) > 1:
+        raise InvalidMail(f"sender: needs one address, and has {len(found)}")
+    return found[0] if found else None
+
+
+def recipients(content: Content) -> tuple[list[Mailbox], list[Mailbox], list[Mailbox]]:
+    """To, Cc and Bcc, with each person only where they first appear."""
+    seen: set[str] = set()
+    to, cc, bcc = lists = list[Mailbox](), list[Mailbox](), list[Mailbox]()
+    for column, kept in zip(("recipient", "cc", "bcc"), lists, strict=True):
+        for mailbox in mailboxes(column, getattr(content, column)):
+            if mailbox.address.lower() not in seen:
+                seen.add(mailbox.address.lower())
+                kept.append(mailbox)
+    if not seen:
+        raise InvalidMail("recipient: is empty, with no address in it")
+    if len(seen) > MAX_RECIPIENTS:
+        raise InvalidMail(f"recipient, cc and bcc: {len(seen)} recipients, and the limit is {MAX_RECIPIENTS}")
+    return to, cc, bcc
+
+
+def custom_headers(text: str | None) -> dict[str, str]:
+    headers = _json("headers", text, dict, 'an object such as {"X-Order": "48213"}')
+    if len(headers) > MAX_HEADERS:
+        raise InvalidMail(f"headers: {len(headers)} headers, and the limit is {MAX_HEADERS}")
+    seen = set()
+    for name, value in headers.items():
+        if not re.fullmatch(HEADER_NAME, name):
+            problem = "is not a header name: up to 76 ASCII characters, with no space or colon"
+        elif name.lower() in _OWNED_HEADERS:
+            problem = f"is set by notifyd; {_OWNED_HEADERS[name.lower()]}"
+        elif name.lower() in seen:
+            problem = "is given twice"
+        elif not isinstance(value, str):
+            problem = "must have a string as its value"
+        elif LINE_BREAK.search(value):
+            problem = "has a line break in its value"
+        else:
+            seen.add(name.lower())
+            continue
+        raise InvalidMail(f"headers: '{excerpt(name, 80)}' {problem}")
+    return dict(headers)
+
+
+def attachments(text: str | None) -> list[Attachment]:
+    entries = _json("attachments", text, list, 'an array such as [{"filename": …, "content_base64": …}]')
+    if len(entries) > MAX_ATTACHMENTS:
+        raise InvalidMail(f"attachments: {len(entries)} attachments, and the limit is {MAX_ATTACHMENTS}")
+    return [_attachment(f"attachments[{index}]", entry) for index, entry in enumerate(entries)]
+
+
+def _json(column: str, text: str | None, shape: type, example: str) -> Any:
+    try:
+        value = json.loads(text) if text else None
+    except (ValueError, RecursionError):
+        value = text
+    if not isinstance(value, shape | None):
+        raise InvalidMail(f"{column}: must be {example}")
+    return value or shape()
+
+
+def _attachment(where: str, entry: object) -> Attachment:
+    if not isinstance(entry, dict):
+        raise InvalidMail(f"{where}: must be an object with filename and content_base64")
+    for key, value in entry.items():
+        if key not in _ATTACHMENT_KEYS:
+            raise InvalidMail(f"{where}: unknown key '{excerpt(key, 80)}'; use {', '.join(_ATTACHMENT_KEYS)}")
+        if not isinstance(value, str | None):
+            raise InvalidMail(f"{where}: {key} must be a string")
+    filename, encoded, content_type, content_id = map(entry.get, _ATTACHMENT_KEYS)
+
+    if not filename or len(filename) > MAX_FILENAME_LENGTH or LINE_BREAK.search(filename):
+        raise InvalidMail(f"{where}: needs a filename of one line and up to {MAX_FILENAME_LENGTH} characters")
+    if content_type and (len(content_type) > 250 or not _CONTENT_TYPE.fullmatch(content_type)):
+        raise InvalidMail(f"{where}: content_type '{excerpt(content_type, 80)}' is not like application/pdf")
+    if content_id and not _CONTENT_ID.fullmatch(content_id := content_id.removeprefix("<").removesuffix(">")):
+        raise InvalidMail(f"{where}: content_id must be up to 250 ASCII characters with no space")
+    if encoded is None:
+        raise InvalidMail(f"{where}: needs content_base64")
+    try:
+        content = binascii.a2b_base64(encoded.encode("ascii").translate(None, b" \t\r\n"), strict_mode=True)
+    except ValueError:
+        raise InvalidMail(f"{where}: content_base64 is not valid base64") from None
+    return Attachment(filename, content, content_type or None, content_id or None)

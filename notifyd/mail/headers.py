@@ -1,0 +1,123 @@
+"""Header lines that read back exactly as they were written.
+
+The standard library's folding drops spaces and quotes, and turns long URLs into encoded words.
+"""
+
+import re
+from base64 import b64encode
+from collections.abc import Iterator
+from urllib.parse import quote
+
+from notifyd.addresses import Mailbox
+from notifyd.mail.content import LINE_BREAK, InvalidMail
+
+MAX_LINE = 998
+MAX_HEADER_BYTES = 100_000  # Postfix cuts a header short at 102,400
+
+_FOLD_AT = 78
+_ENCODED_LINE = 76
+_WORD = re.compile(r" *[^ ]+")
+_PLAIN_NAME = re.compile(r"[A-Za-z0-9'_-]+(?: [A-Za-z0-9'_-]+)*")
+# Programs read these, and don't decode them.
+_LITERAL = re.compile(r"list-.*|references|in-reply-to|(?:content|resent)-(?!description).*", re.IGNORECASE)
+
+
+def literal(name: str, value: str) -> str:
+    """Folded at spaces, and otherwise untouched."""
+    if len(name) + 2 + len(value) <= _FOLD_AT:
+        return f"{name}: {value}\r\n"
+    first, *words = _WORD.findall(value) or [""]
+    lines = [f"{name}: {first}"]
+    for word in words:
+        if len(lines[-1]) + len(word) > _FOLD_AT:
+            lines.append(word)
+        else:
+            lines[-1] += word
+    if max(len(line.encode()) for line in lines) > MAX_LINE:
+        raise InvalidMail(f"the {name} header can't be folded into lines of {MAX_LINE} bytes")
+    return _within_limit(name, "\r\n".join(lines) + "\r\n")
+
+
+def text(name: str, value: str) -> str:
+    """Free text, in which a line break becomes a space."""
+    value = LINE_BREAK.sub(" ", _within_limit(name, value))
+    fits = len(value) < MAX_LINE - 80 or max(map(len, _WORD.findall(value)), default=0) < MAX_LINE - 80
+    if fits and _is_plain(value) and value == value.strip():
+        return literal(name, value)
+    first_width = _ENCODED_LINE - len(name) - 2
+    return _within_limit(name, f"{name}: " + "\r\n ".join(_encoded_words(value, first_width)) + "\r\n")
+
+
+def custom(name: str, value: str) -> str:
+    if not _LITERAL.fullmatch(name):
+        return text(name, value)
+    value = _within_limit(name, value).replace("\t", " ").strip()
+    if name.lower() == "list-id" and (described := re.fullmatch(r"([^<]*)(<[!-~]*>)", value)):
+        value = value if value.isascii() else f"{_encoded_word(described[1].strip())} {described[2]}"
+    if not (value.isascii() and value.isprintable()):
+        raise InvalidMail(f"the {name} header must be plain ASCII; percent-encode a URL")
+    return literal(name, value)
+
+
+def addresses(name: str, mailboxes: list[Mailbox], *, ascii_only: bool) -> str:
+    entries = [_mailbox(mailbox, ascii_only) for mailbox in mailboxes]
+    line = f"{name}: {', '.join(entries)}"
+    if len(line) > _FOLD_AT:
+        line = f"{name}: " + ",\r\n ".join(entries)
+    return _within_limit(name, line + "\r\n")
+
+
+def parameter(name: str, value: str) -> str:
+    """A MIME parameter on lines of its own, in RFC 2231's form if need be."""
+    if _is_plain(value) and not re.search(r'["\\]', value):
+        return f';\r\n {name}="{value}"'
+    # Some readers decode each piece alone, so no character is split between two.
+    pieces = ["utf-8''"]
+    for char in value:
+        escaped = quote(char, safe="")
+        if len(pieces[-1]) + len(escaped) > 60:
+            pieces.append("")
+        pieces[-1] += escaped
+    if len(pieces) == 1:
+        return f";\r\n {name}*={pieces[0]}"
+    return "".join(f";\r\n {name}*{number}*={piece}" for number, piece in enumerate(pieces))
+
+
+def _is_plain(value: str) -> bool:
+    return value.isascii() and value.isprintable() and "=?" not in value
+
+
+def _mailbox(mailbox: Mailbox, ascii_only: bool) -> str:
+    # Strict readers refuse a name with a control character in it, even an encoded one.
+    name = re.sub(r"[\x00-\x1f\x7f]", " ", LINE_BREAK.sub(" ", mailbox.name))
+    if ascii_only and not mailbox.address.isascii():
+        return f"{_encoded_word(mailbox.address)} :;"  # RFC 6857: readable, but no longer an address
+    if not name:
+        return mailbox.address
+    if not _is_plain(name):
+        # One word however long, since some readers put a space between two.
+        name = _encoded_word(name)
+    elif not _PLAIN_NAME.fullmatch(name):
+        name = '"{}"'.format(re.sub(r'(["\\])', r"\\\1", name))
+    gap = " " if len(name) < 500 else "\r\n "
+    return f"{name}{gap}<{mailbox.address}>"
+
+
+def _encoded_word(value: str) -> str:
+    return f"=?utf-8?b?{b64encode(value.encode()).decode()}?="
+
+
+def _encoded_words(value: str, width: int) -> Iterator[str]:
+    data, start = value.encode(), 0
+    while start < len(data):
+        end = start + max(4, (width - len(_encoded_word(""))) // 4 * 3)
+        while end < len(data) and data[end] & 0xC0 == 0x80:  # inside a character
+            end -= 1
+        yield _encoded_word(data[start:end].decode())
+        start, width = end, _ENCODED_LINE - 1
+
+
+def _within_limit(name: str, header: str) -> str:
+    if len(header) > MAX_HEADER_BYTES:
+        raise InvalidMail(f"the {name} header is over the limit of {MAX_HEADER_BYTES} bytes")
+    return header

@@ -1,0 +1,130 @@
+"""The MIME body. It is always 7-bit with short lines, so every relay takes it as it is."""
+
+import binascii
+import mimetypes
+import re
+from base64 import encodebytes
+
+from notifyd.mail import headers
+from notifyd.mail.content import Attachment
+
+Part = list[bytes]
+"""Headers, an empty line and the body, in pieces, so that a large attachment is copied only once."""
+
+_OPAQUE = "application/octet-stream"
+_PLAIN_BYTES = bytes(range(0x20, 0x7F)) + b"\t\n"
+
+# Python's own table, not the host's, so that every daemon makes the same bytes.
+_TYPES = mimetypes.MimeTypes()
+for _extension, _type in {
+    ".docx": "application/vnd.openxmlformats-officedocument.wordprocessingml.document",
+    ".xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
+    ".pptx": "application/vnd.openxmlformats-officedocument.presentationml.presentation",
+    ".odt": "application/vnd.oasis.opendocument.text",
+    ".ods": "application/vnd.oasis.opendocument.spreadsheet",
+    ".ics": "text/calendar",
+    ".webp": "image/webp",
+}.items():
+    _TYPES.add_type(_type, _extension)
+
+
+def body(text: str | None, html: str | None, attachments: list[Attachment], *, token: str) -> Part:
+    """`token` makes the boundaries: the same on every try, and unknown to whoever wrote the content."""
+    inline = [each for each in attachments if html and each.content_id]
+    attached = [each for each in attachments if not (html and each.content_id)]
+
+    if html:
+        part = _text("html", html)
+        if inline:
+            images = [_attachment(each, "inline") for each in inline]
+            part = _multipart('related; type="text/html"', f"=_r{token}", [part, *images])
+        if text:
+            part = _multipart("alternative", f"=_a{token}", [_text("plain", text), part])
+    else:
+        part = _text("plain", text or "")
+    if attached:
+        files = [_attachment(each, "attachment") for each in attached]
+        part = _multipart("mixed", f"=_m{token}", [part, *files])
+    return part
+
+
+def has_long_line(data: bytes) -> bool:
+    """For text whose lines end in LF."""
+    start = 0
+    while len(data) - start > headers.MAX_LINE:
+        start = data.rfind(b"\n", start, start + headers.MAX_LINE + 1) + 1
+        if not start:
+            return True
+    return False
+
+
+def _multipart(kind: str, boundary: str, parts: list[Part]) -> Part:
+    pieces = [f'Content-Type: multipart/{kind};\r\n boundary="{boundary}"\r\n'.encode()]
+    for part in parts:
+        pieces += [f"\r\n--{boundary}\r\n".encode(), *part]
+    return [*pieces, f"\r\n--{boundary}--\r\n".encode()]
+
+
+def _text(subtype: str, text: str) -> Part:
+    encoding, encoded = _encode_text(text.encode())
+    head = f"Content-Type: text/{subtype}; charset=utf-8\r\nContent-Transfer-Encoding: {encoding}\r\n\r\n"
+    return [head.encode(), encoded]
+
+
+def _encode_text(data: bytes) -> tuple[str, bytes]:
+    if b"\r" in data:
+        if not data.count(b"\r") == data.count(b"\n") == data.count(b"\r\n"):
+            return "base64", _base64(data)  # nothing else keeps mixed line ends as they are
+        data = data.replace(b"\r\n", b"\n")
+    unusual = len(data.translate(None, _PLAIN_BYTES))
+    if unusual > len(data) / 5:
+        return "base64", _base64(data.replace(b"\n", b"\r\n"))
+    ends_a_line = data[-1:] in (b"", b"\n")
+    # A mailbox file would turn "From " at the start of a line into ">From ".
+    from_line = data.startswith(b"From ") or b"\nFrom " in data
+    if ends_a_line and not (unusual or from_line or has_long_line(data)):
+        return "7bit", data.replace(b"\n", b"\r\n")
+    quoted = binascii.b2a_qp(data)
+    if from_line:
+        quoted = re.sub(rb"(?m)^From ", b"=46rom=\n ", quoted)
+    if not ends_a_line:
+        # SMTP needs a last line end, and a soft one doesn't add to the text.
+        last_line = len(quoted) - quoted.rfind(b"\n") - 1
+        cut = len(quoted) - (3 if quoted[-3:-2] == b"=" else 1)
+        quoted = (quoted[:cut] + b"=\n" + quoted[cut:] if last_line > 75 else quoted) + b"=\n"
+    return "quoted-printable", quoted.replace(b"\n", b"\r\n")
+
+
+def _attachment(attachment: Attachment, disposition: str) -> Part:
+    head = (
+        f"Content-Type: {_content_type(attachment)}\r\n"
+        f"Content-Disposition: {disposition}{headers.parameter('filename', attachment.filename)}\r\n"
+        + (f"Content-ID: <{attachment.content_id}>\r\n" if attachment.content_id else "")
+        + "Content-Transfer-Encoding: base64\r\n\r\n"
+    )
+    return [head.encode(), _base64(attachment.content)]
+
+
+def _content_type(attachment: Attachment) -> str:
+    extension = "." + attachment.filename.rpartition(".")[2].lower()
+    content_type = attachment.content_type or _TYPES.types_map[True].get(extension, _OPAQUE)
+    lowered = content_type.lower()
+    if lowered.startswith(("message/", "multipart/")):
+        return _OPAQUE  # these may not be in base64, and nothing else keeps the bytes whole
+    if lowered.startswith("text/") and "charset=" not in lowered and _is_utf8(attachment.content):
+        return f"{content_type}; charset=utf-8"
+    return content_type
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _base64(data: bytes) -> bytes:
+    # In slices of whole lines: encodebytes holds every line as an object of its own.
+    step = 57 * 1000
+    return b"".join(encodebytes(data[at : at + step]).replace(b"\n", b"\r\n") for at in range(0, len(data), step))

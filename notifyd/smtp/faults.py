@@ -1,0 +1,131 @@
+"""Whose fault a reply is. The whole policy is in `judge`."""
+
+import re
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Stage(StrEnum):
+    CONNECT = "connect"
+    """Everything up to and including the login."""
+    MAIL = "MAIL"
+    RCPT = "RCPT"
+    DATA = "DATA"
+    BODY = "the body"
+    DOT = "the final dot"
+
+
+class Reply(NamedTuple):
+    code: int
+    """0 if none came; the text then says what happened instead."""
+    text: str
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.code < 300
+
+    def __str__(self) -> str:
+        return f"{self.code} {self.text}".strip() if self.code else self.text
+
+
+class Fate(StrEnum):
+    SENT = "sent"
+    UNCERTAIN = "uncertain"
+    """The dot went out and no answer came."""
+    RELAY = "relay"
+    """The relay's or the account's fault."""
+    DROPPED = "dropped"
+    """The session broke off. The relay's fault, unless this row keeps causing it."""
+    EXCESS = "excess"
+    """Nobody's fault: the recipient belongs in a further transaction."""
+    TEMPORARY = "temporary"
+    UNCLEAR = "unclear"
+    """A 5xx that a wrong setting could cause. Temporary, unless the relay takes other mail meanwhile."""
+    FINAL = "final"
+
+
+class Verdict(NamedTuple):
+    fate: Fate
+    reason: str
+
+
+def _words(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+_ENHANCED_CODE = re.compile(r"#?[245]\.(\d{1,3}\.\d{1,3})\b")
+# Relays quote addresses and links, and a word in one of those means nothing.
+_QUOTED = re.compile(r"<[^>]*>|\S+@\S+|https?://\S+")
+
+_TOO_MANY_RECIPIENTS = _words(r"too many (recipients|rcpt)", r"recipient (limit|count)", r"max\w* .{0,20}recipients")
+_PER_PERIOD = _words(r"\b(daily|hourly|day|hour|minute|rate)\b")
+_THEIR_MAILBOX = _words(r"mailbox", r"inbox", r"trying to (reach|contact)", r"recipient'?s? (address|account|is)")
+_THROTTLING = _words(
+    r"throttl",
+    r"rate.?limit|\brate\b.{0,20}exceeded|sending rate|unusual rate|too fast|slow down",
+    r"(daily|hourly|sending|submission|message|relay|account|sender).{0,30}quota",
+    r"(daily|hourly|sending|relay).{0,30}limit|limit.{0,40}per (day|hour|minute)|limited to \d+ messages",
+    r"too many (messages|e?mails|connections|concurrent|login)|concurren|credits|probation",
+)
+_LOGIN = _words(
+    r"authentication (is )?(required|failed|unsuccessful)",
+    r"not authenticated|must authenticate|must issue a starttls",
+)
+_ACCOUNT_CODES = _words(r"4\.5$", r"7\.(8|9|30|57|139)$", r"2\.25[1345]$")
+_SETTINGS = _words(
+    r"relay|auth|log.?in|sender|\bfrom\b|client host|\b(helo|ehlo|ip|spf|dkim|dmarc|rdns|ptr)\b",
+    r"access denied|not (permitted|allowed|verified)|(block|black).?list|blocked|spamhaus|sandbox",
+)
+_NO_SUCH_RECIPIENT = ("1.1", "1.2", "1.3", "1.6", "1.10")
+
+
+def judge(stage: Stage, reply: Reply) -> Fate:
+    """What a reply means for those it concerns, when it isn't just leave to go on."""
+    code, text = reply.code, _QUOTED.sub("", reply.text)
+    enhanced = found[1] if (found := _ENHANCED_CODE.match(reply.text)) else ""
+
+    if stage is Stage.CONNECT:
+        return Fate.RELAY
+    if stage is Stage.DOT and reply.ok:
+        return Fate.SENT
+    if not 400 <= code < 600:
+        return Fate.UNCERTAIN if stage is Stage.DOT else Fate.DROPPED
+
+    if stage is Stage.RCPT and code in (451, 452, 550, 552) and not _PER_PERIOD.search(text):
+        if enhanced == "5.3" or _TOO_MANY_RECIPIENTS.search(text):
+            return Fate.EXCESS
+        if enhanced in ("2.1", "2.2"):  # the recipient's own quota, which is not the account's
+            return Fate.TEMPORARY if code < 500 else Fate.FINAL
+    if _is_about_the_account(stage, code, enhanced, text):
+        return Fate.RELAY
+    if code == 421:
+        return Fate.RELAY if stage is Stage.MAIL else Fate.DROPPED
+    if code < 500:
+        return Fate.TEMPORARY
+
+    if enhanced in ("3.4", "2.3") or (code == 552 and stage is not Stage.RCPT):
+        return Fate.FINAL
+    if stage is Stage.RCPT and enhanced in _NO_SUCH_RECIPIENT and "sender" not in text.lower():
+        return Fate.FINAL
+    plain_refusal = code in (501, 550, 551, 552, 553) and enhanced in ("", "0.0", "1.0", "2.1", "5.0")
+    if stage is Stage.RCPT and plain_refusal and not _SETTINGS.search(text):
+        return Fate.FINAL
+    if stage is Stage.DOT and enhanced.startswith("6."):
+        return Fate.FINAL
+    return Fate.UNCLEAR
+
+
+def _is_about_the_account(stage: Stage, code: int, enhanced: str, text: str) -> bool:
+    if code in (432, 454, 530, 534, 535, 538) or (code == 452 and stage is Stage.MAIL):
+        return True
+    if _ACCOUNT_CODES.match(enhanced) or _LOGIN.search(text):
+        return True
+    if stage is Stage.RCPT and _THEIR_MAILBOX.search(text):
+        return False
+    if stage is not Stage.RCPT and (enhanced == "3.1" or (code, enhanced) == (554, "2.2")):
+        return True  # the relay's disk, or Microsoft 365's Sent Items, is full
+    return bool(_THROTTLING.search(text)) or (stage in (Stage.MAIL, Stage.DATA) and "quota" in text.lower())
+
+
+def verdict(stage: Stage, reply: Reply) -> Verdict:
+    return Verdict(judge(stage, reply), str(reply) if reply.code else f"{reply} (at {stage})")
