@@ -1,0 +1,42 @@
+# Prometheus rules, for a scrape job named "notifyd". docs/operations.md says what to do about each.
+groups:
+  - name: notifyd
+    rules:
+      - alert: NotifydDown
+        expr: up{job="notifyd"} == 0 or absent(up{job="notifyd"})
+        for: 5m
+        labels: {severity: page}
+        annotations: {summary: "notifyd isn't answering. See journalctl -u notifyd."}
+
+      - alert: NotifydMailIsLate
+        expr: notifyd_oldest_due_age_seconds > 900
+        labels: {severity: page}
+        annotations: {summary: "A mail has been due for over 15 minutes. Run notifyd status."}
+
+      - alert: NotifydRelayDown
+        expr: notifyd_relay_up == 0
+        for: 10m
+        labels: {severity: page}
+        annotations: {summary: "The relay {{ $labels.relay }} is down. Run notifyd check."}
+
+      - alert: NotifydDatabaseDown
+        expr: notifyd_database_up == 0
+        for: 5m
+        labels: {severity: page}
+        annotations: {summary: "notifyd can't read its queue. Run notifyd check."}
+
+      - alert: NotifydJobStalled
+        expr: time() - notifyd_job_last_success_timestamp_seconds > 1800
+        for: 10m
+        labels: {severity: page}
+        annotations: {summary: "The {{ $labels.task }} hasn't succeeded for half an hour. Look for job_failed in the log."}
+
+      - alert: NotifydMailGivenUp
+        expr: increase(notifyd_messages_total{status=~"expired|uncertain"}[30m]) > 0
+        labels: {severity: page}
+        annotations: {summary: "Mail has ended {{ $labels.status }}. Run notifyd list --status {{ $labels.status }}."}
+
+      - alert: NotifydManyRejections
+        expr: sum(increase(notifyd_messages_total{status=~"rejected|partial"}[1h])) > 10
+        labels: {severity: ticket}
+        annotations: {summary: "Over ten mails were rejected in an hour. Run notifyd status."}

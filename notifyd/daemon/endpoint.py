@@ -1,0 +1,78 @@
+"""/metrics and /healthz."""
+
+import socket
+import threading
+from collections.abc import Iterator
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from notifyd import metrics, pulse
+from notifyd.config.values import Endpoint
+from notifyd.store import reports
+from notifyd.store.database import Database, DatabaseError
+
+
+class _QueueFigures(Collector):
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def collect(self) -> Iterator[Metric]:
+        try:
+            queue = reports.queue_figures(self._database)
+        except DatabaseError:
+            queue = None
+        yield GaugeMetricFamily("notifyd_database_up", "Whether this scrape could read the queue.", value=bool(queue))
+        if queue:
+            depth = GaugeMetricFamily("notifyd_queue_depth", "Incomplete rows.", labels=["state"])
+            for state in ("due", "waiting", "in_flight"):
+                depth.add_metric([state], queue[state])
+            yield depth
+            age = queue["oldest_due_age_s"] or 0
+            yield GaugeMetricFamily("notifyd_oldest_due_age_seconds", "How long a row has been due.", value=age)
+
+
+class MetricsServer(ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+
+    def __init__(self, address: Endpoint, database: Database) -> None:
+        """Raises OSError if the address can't be had."""
+        self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        self.queue_figures = _QueueFigures(database)
+        super().__init__(address, _Handler)
+        threading.Thread(target=self.serve_forever, args=(60,), name="metrics", daemon=True).start()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """A scraper that hangs up is no news, and the default would print a traceback into the log."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: MetricsServer
+    timeout = 10
+
+    def do_GET(self) -> None:
+        match self.path.partition("?")[0]:
+            case "/metrics":
+                body = generate_latest(metrics.REGISTRY) + generate_latest(self.server.queue_figures)
+                self._answer(200, body, CONTENT_TYPE_LATEST)
+            case "/healthz" if wedged := pulse.wedged():
+                self._answer(503, f"wedged: {', '.join(wedged)}\n".encode())
+            case "/healthz":
+                self._answer(200, b"ok\n")
+            case _:
+                self._answer(404, b"try /metrics or /healthz\n")
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """An idle daemon is silent."""
+
+    def _answer(self, status: int, body: bytes, content_type: str = "text/plain") -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)

@@ -1,0 +1,208 @@
+"""One thread that commits every sender's hand-overs and records, many to a commit, and renews the leases."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+from notifyd import pulse
+from notifyd.config.settings import Settings
+from notifyd.log import log
+from notifyd.rows import Change, Row
+from notifyd.store import states
+from notifyd.store.claims import Claimed, Claims
+from notifyd.store.database import Database, DatabaseDown, DatabaseError
+
+_RETRY_DELAY = 0.2
+
+Transition = Callable[[Row], Change | None]
+_HandOvers = list[tuple[Change, Future[str | None]]]
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    """The end of a claim."""
+
+    claimed: Claimed
+    transition: Transition
+    on_written: Callable[[Row], None]
+    vital: bool
+    """Whether a stop must wait for it: losing it would cost more than the rest of the lease."""
+    retry_at: float = 0
+    """Set once the row has been found locked."""
+    maybe_written: bool = False
+    done: bool = False
+
+
+class Ledger:
+    def __init__(self, database: Database, claims: Claims, settings: Settings, on_settled: Callable[[], None]) -> None:
+        self._database = database
+        self._claims = claims
+        self._max_age = settings.retry.max_age
+        self._heartbeat = settings.processor.lease / 4
+        self._on_settled = on_settled
+        self._changed = threading.Condition()
+        self._held: set[Claimed] = set()
+        self._hand_overs: _HandOvers = []
+        self._records: list[Record] = []
+        self._renew_at = math.inf
+        self._last_refusal = ""
+        self._closed = False
+        threading.Thread(target=self._run, name="ledger", daemon=True).start()
+
+    def hold(self, rows: Iterable[Claimed]) -> None:
+        """Keep these rows' lease alive until each has been recorded."""
+        with self._changed:
+            self._held.update(rows)
+            self._renew_at = min(self._renew_at, time.monotonic() + self._heartbeat)
+            self._changed.notify_all()
+
+    def hand_over(self, claimed: Claimed, change: Change) -> bool:
+        """True only once the mark is known to be committed, on a row that nobody has touched since the claim."""
+        committed: Future[str | None] = Future()
+        with self._changed:
+            self._hand_overs.append((change, committed))
+            self._changed.notify_all()
+        if version := committed.result():
+            claimed.row = replace(change.row, version=version)
+        return bool(version)
+
+    def record(self, record: Record) -> None:
+        """Returns at once. The write is repeated until it succeeds.
+
+        It is committed no later than the caller's next hand-over, so a crash leaves one mail per connection in doubt.
+        """
+        with self._changed:
+            self._records.append(record)
+            self._changed.notify_all()
+
+    def own_claims(self) -> set[str]:
+        with self._changed:
+            return {claimed.claim for claimed in self._held}
+
+    def is_settled(self) -> bool:
+        """Nothing is in flight, and nothing is left to record but on rows that the application has locked."""
+        with self._changed:
+            return self._held <= {record.claimed for record in self._records if record.retry_at}
+
+    def close(self, timeout: float) -> list[int]:
+        """Wait for the sends in flight and their records. Returns the ids of those that didn't make it."""
+
+        def unfinished() -> set[Claimed]:
+            down = not self._database.up_for()
+            return self._held - {each.claimed for each in self._records if (down or each.retry_at) and not each.vital}
+
+        with self._changed:
+            self._changed.wait_for(lambda: not unfinished(), min(timeout, threading.TIMEOUT_MAX))
+            self._closed = True
+            self._changed.notify_all()
+            return sorted(claimed.row.id for claimed in unfinished())
+
+    def _run(self) -> None:
+        while work := self._wait_for_work():
+            try:
+                with pulse.working():
+                    self._commit(*work)
+                    self._renew_leases()
+            except Exception as error:
+                self._report(error)
+                time.sleep(min(_RETRY_DELAY, self._heartbeat))
+
+    def _wait_for_work(self) -> tuple[_HandOvers, list[Record]] | None:
+        with self._changed:
+            while not self._closed:
+                now = time.monotonic()
+                records = [record for record in self._records if record.retry_at <= now]
+                if records or self._hand_overs or self._renew_at <= now:
+                    hand_overs, self._hand_overs = self._hand_overs, []
+                    return hand_overs, records
+                wake_at = min([self._renew_at, *(record.retry_at for record in self._records)])
+                self._changed.wait(None if wake_at == math.inf else wake_at - now)
+            return None
+
+    def _commit(self, hand_overs: _HandOvers, records: list[Record]) -> None:
+        confirmed: list[str | None] = [None] * len(hand_overs)
+        try:
+            versions = self._write(records, [change for change, _ in hand_overs])
+            self._write_afresh([record for record in records if not record.done])
+            confirmed = versions
+        finally:
+            for (_, committed), version in zip(hand_overs, confirmed, strict=True):
+                committed.set_result(version)
+            self._close_out([record for record in records if record.done])
+
+    def _write(self, records: list[Record], marks: list[Change]) -> list[str | None]:
+        """One commit for the records and the hand-overs' marks. Returns the marks' versions."""
+        changes = {record: change for record in records if (change := self._decide(record))}
+        try:
+            versions = self._write_each([*changes.values(), *marks])
+        except DatabaseDown:
+            for record in changes:
+                record.maybe_written = True
+            raise
+        for (record, change), version in zip(changes.items(), versions, strict=False):
+            if version:
+                record.claimed.row = change.row
+                record.done = record.maybe_written = True
+        return versions[len(changes) :]
+
+    def _decide(self, record: Record) -> Change | None:
+        change = None
+        try:
+            change = record.transition(record.claimed.row)
+        except Exception as error:
+            log.error("row_failed", id=record.claimed.row.id, exc_info=error)
+        record.done = change is None
+        return change
+
+    def _write_each(self, changes: list[Change]) -> list[str | None]:
+        try:
+            return states.write(self._database, changes)
+        except DatabaseDown:
+            raise
+        except DatabaseError as error:
+            self._report(error)
+        # One row's write may be refused, by an application's trigger for instance, and must not stop the rest.
+        return [None] if len(changes) == 1 else [self._write_each([change])[0] for change in changes]
+
+    def _write_afresh(self, missed: list[Record]) -> None:
+        """These rows have changed, or are locked. Decide again from what they hold now."""
+        if not missed:
+            return
+        rows = states.read(self._database, [record.claimed.row.id for record in missed], max_age=self._max_age)
+        for record in missed:
+            record.claimed.row = rows.get(record.claimed.row.id, record.claimed.row)
+            record.done = record.claimed.row.id not in rows
+        self._write([record for record in missed if not record.done], [])
+        for record in missed:
+            record.retry_at = time.monotonic() + _RETRY_DELAY
+
+    def _close_out(self, done: list[Record]) -> None:
+        try:
+            for record in done:
+                if record.maybe_written:
+                    record.on_written(record.claimed.row)
+        finally:
+            with self._changed:
+                self._records = [record for record in self._records if not record.done]
+                self._held.difference_update(record.claimed for record in done)
+                self._changed.notify_all()
+        if self.is_settled():
+            self._on_settled()
+
+    def _renew_leases(self) -> None:
+        if (now := time.monotonic()) < self._renew_at:
+            return
+        if claims := self.own_claims():
+            self._claims.renew(claims)
+        with self._changed:
+            self._renew_at = now + self._heartbeat if self._held else math.inf
+
+    def _report(self, error: Exception) -> None:
+        if not isinstance(error, DatabaseError):
+            log.error("job_failed", job="processor", exc_info=error)
+        elif not isinstance(error, DatabaseDown) and self._last_refusal != str(error):
+            self._last_refusal = str(error)
+            log.error("record_refused", error=self._last_refusal)

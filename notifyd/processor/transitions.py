@@ -1,0 +1,236 @@
+"""What each event does to a row. Pure, so that the ledger can ask again when the row has changed meanwhile.
+
+A function returns None when there is nothing to write, which is what makes a record safe to repeat.
+"""
+
+import random
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from notifyd.config.settings import RetrySettings
+from notifyd.mail.compose import Stamp
+from notifyd.rows import MAX_ATTEMPTS, Attempt, Change, Row, Standing, Status, concluded
+from notifyd.smtp.faults import Fate, Verdict
+
+# A row whose claims keep being abandoned may be what kills the process. At this count it is set apart from
+# the rows that were claimed with it, and beyond it it spends tries.
+ABANDONED_CLAIMS_FORGIVEN = 3
+
+UNRECORDED = "the daemon stopped, or lost the database, between the hand-over and the relay's reply"
+
+_UNANSWERED = (Fate.RELAY, Fate.DROPPED, Fate.EXCESS)
+_WATCHED_FOR_REPEATS = (Fate.RELAY, Fate.DROPPED, Fate.UNCLEAR)
+_OUTCOMES = {
+    Fate.SENT: "sent",
+    Fate.UNCERTAIN: "uncertain",
+    Fate.TEMPORARY: "deferred",
+    Fate.UNCLEAR: "deferred",
+    Fate.FINAL: "rejected",
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Try:
+    """One SMTP transaction."""
+
+    claim: str
+    relay: str
+    at: datetime
+    stamp: Stamp
+    everyone: list[str]
+    """All of the row's recipients, whether or not they are in this transaction."""
+    verdicts: dict[str, Verdict]
+    blamed: frozenset[str] = frozenset()
+    """Whose fault has repeated although the relay took other mail."""
+    relay_wait: float = 0
+    """How long to stand aside after the relay's fault."""
+
+    def fate(self, address: str) -> Fate:
+        fate = self.verdicts[address].fate
+        if address in self.blamed:
+            return Fate.FINAL if fate is Fate.UNCLEAR else Fate.TEMPORARY
+        return fate
+
+    def outcomes(self) -> dict[str, list[str]]:
+        """The recipients by outcome, the weightiest first. Those who got no answer have none."""
+        grouped: dict[str, list[str]] = {outcome: [] for outcome in _OUTCOMES.values()}
+        for address in self.verdicts:
+            if outcome := _OUTCOMES.get(self.fate(address)):
+                grouped[outcome].append(address)
+        return {outcome: addresses for outcome, addresses in grouped.items() if addresses}
+
+
+def next_recipients(row: Row, everyone: list[str]) -> list[str]:
+    """Those whom the current try has not reached yet; or, for a new try, all who are owed the mail."""
+    if not row.recipient_status:
+        return everyone
+    row = replace(row, recipient_status=_standings(row, everyone))
+    owed = row.owed()
+    return [each for each in owed if row.recipient_status[each]["status"] == "pending"] or owed
+
+
+def handed_over(row: Row, relay: str, stamp: Stamp, everyone: list[str], accepted: list[str]) -> Change:
+    marked = replace(
+        row,
+        message_id=stamp.message_id,
+        date_header=stamp.date,
+        recipient_status=_standings(row, everyone),
+        hand_over={"relay": relay, "recipients": accepted},
+    )
+    return Change(marked, hands_over=True)
+
+
+def tried(row: Row, this: Try, retry: RetrySettings) -> Change | None:
+    outcomes = this.outcomes()
+    attempt = _attempt(this, outcomes)
+    if row.claim != this.claim:
+        return _accepted_late(row, attempt, outcomes["sent"]) if attempt and "sent" in outcomes else None
+
+    standings = _standings(row, this.everyone)
+    for address in this.verdicts:
+        standings[address] = _standing(standings[address], this, address)
+    uncertain = "uncertain" in outcomes
+    # The try goes on, at no further cost, while some recipients have had no answer.
+    try_is_over = uncertain or all(each["status"] != "pending" for each in standings.values())
+    row = replace(
+        row,
+        message_id=this.stamp.message_id,
+        date_header=this.stamp.date,
+        recipient_status=standings,
+        attempts=_with(row.attempts, attempt),
+        uncertain_attempts=row.uncertain_attempts + uncertain,
+        abandoned_claims=0,
+        last_error=_error(this, standings) or row.last_error,
+    )
+    return _spend_try(row, retry) if try_is_over else _let_go(row, wait=this.relay_wait)
+
+
+def released(row: Row, claim: str, *, error: str | None = None, wait: float = 0) -> Change | None:
+    """Certainly not sent, and not the row's fault."""
+    return _let_go(replace(row, last_error=error or row.last_error), wait) if row.claim == claim else None
+
+
+def refused(row: Row, claim: str, status: Status, reason: str) -> Change | None:
+    """Ended without a try."""
+    if row.claim != claim or row.status is not Status.INCOMPLETE:
+        return released(row, claim)
+    return _let_go(replace(row, status=status, last_error=reason))
+
+
+def failed(row: Row, claim: str, reason: str, retry: RetrySettings) -> Change | None:
+    """Something unforeseen went wrong with this row before any dot was sent."""
+    return _spend_try(replace(row, last_error=reason), retry) if row.claim == claim else None
+
+
+def abandoned(row: Row, claim: str, at: datetime, retry: RetrySettings) -> Change | None:
+    """The claim's owner will not be recording anything, as far as anyone can tell."""
+    if row.claim != claim:
+        return None
+    row = replace(row, abandoned_claims=row.abandoned_claims + 1)
+    if row.hand_over:
+        in_doubt: Standing = {"status": "uncertain", "may_have_it": True, "reply": UNRECORDED}
+        standings = dict(row.recipient_status)
+        for address in row.hand_over["recipients"]:
+            if standings[address]["status"] != "sent":
+                standings[address] = in_doubt
+        attempt = Attempt(
+            at=at.isoformat(),
+            claim=claim,
+            relay=row.hand_over["relay"],
+            outcome="uncertain",
+            reply=UNRECORDED,
+        )
+        row = replace(
+            row,
+            recipient_status=standings,
+            attempts=_with(row.attempts, attempt),
+            uncertain_attempts=row.uncertain_attempts + 1,
+            last_error=None if row.status is Status.DONE else UNRECORDED,
+        )
+        change = _spend_try(row, retry)
+        return change if row.abandoned_claims >= ABANDONED_CLAIMS_FORGIVEN else replace(change, wait=0)
+    if row.abandoned_claims > ABANDONED_CLAIMS_FORGIVEN and row.status is Status.INCOMPLETE:
+        reason = f"the daemon died {row.abandoned_claims} times while holding this row, which may be the cause"
+        return _spend_try(replace(row, last_error=reason), retry)
+    return _let_go(row, backoff(retry, 0) if row.abandoned_claims == ABANDONED_CLAIMS_FORGIVEN else 0)
+
+
+def backoff(retry: RetrySettings, earlier_tries: int) -> float:
+    """The jitter keeps rows that failed together from coming back together."""
+    return min(retry.base_delay * 2.0 ** min(earlier_tries, 64), retry.max_delay) * random.uniform(0.8, 1)
+
+
+def _spend_try(row: Row, retry: RetrySettings) -> Change:
+    spent = replace(row, retries_left=max(0, row.retries_left - 1), tries_spent=row.tries_spent + 1)
+    return _let_go(spent, backoff(retry, row.tries_spent))
+
+
+def _let_go(row: Row, wait: float = 0) -> Change:
+    row = concluded(replace(row, claim=None, hand_over=None))
+    return Change(row, wait if row.status is Status.INCOMPLETE else 0)
+
+
+def _accepted_late(row: Row, attempt: Attempt, sent: list[str]) -> Change | None:
+    """The claim was taken over, and its try spent. The 250 still wins; whatever else has happened stays."""
+    if attempt in row.attempts:
+        return None
+    standings = dict(row.recipient_status)
+    for address in sent:
+        if address not in standings or standings[address]["status"] != "sent":
+            standings[address] = {"status": "sent", "reply": attempt["reply"]}
+    return Change(concluded(replace(row, recipient_status=standings, attempts=_with(row.attempts, attempt))))
+
+
+def _standings(row: Row, everyone: list[str]) -> dict[str, Standing]:
+    """The application may have edited the recipients, but whoever got the mail, or may have, stays on record."""
+    known = row.recipient_status
+    standings = {address: known.get(address) or {"status": "pending"} for address in everyone}
+    for address in known.keys() - standings.keys():
+        if known[address]["status"] == "sent":
+            standings[address] = known[address]
+        elif known[address].get("may_have_it"):
+            standings[address] = {"status": "rejected", "may_have_it": True, "reply": "no longer a recipient"}
+    return standings
+
+
+def _standing(before: Standing, this: Try, address: str) -> Standing:
+    fate, (fault, reason) = this.fate(address), this.verdicts[address]
+    if before["status"] == "sent":
+        return before
+    if fate is Fate.SENT:
+        return {"status": "sent", "reply": reason}
+    standing: Standing = {"status": "pending" if fate in _UNANSWERED else "deferred", "reply": reason}
+    if fate in (Fate.FINAL, Fate.UNCERTAIN):
+        standing["status"] = "rejected" if fate is Fate.FINAL else "uncertain"
+    elif fault in _WATCHED_FOR_REPEATS:
+        repeated = before.get("fault") == fault
+        standing["fault"] = fault.value
+        standing["since"] = before["since"] if repeated else this.at.isoformat()
+        standing["repeats"] = before["repeats"] + 1 if repeated else 0
+    if fate is Fate.UNCERTAIN or before.get("may_have_it"):
+        standing["may_have_it"] = True
+    return standing
+
+
+def _attempt(this: Try, outcomes: dict[str, list[str]]) -> Attempt | None:
+    for outcome, addresses in outcomes.items():
+        reply = this.verdicts[addresses[0]].reason
+        return Attempt(at=this.at.isoformat(), claim=this.claim, relay=this.relay, outcome=outcome, reply=reply)
+    return None
+
+
+def _with(attempts: list[Attempt], attempt: Attempt | None) -> list[Attempt]:
+    return [*attempts, attempt][-MAX_ATTEMPTS:] if attempt else attempts
+
+
+def _error(this: Try, standings: dict[str, Standing]) -> str | None:
+    """What went wrong in this transaction, or else why somebody was refused earlier."""
+    for address, (fate, reason) in this.verdicts.items():
+        if fate in (Fate.RELAY, Fate.DROPPED):
+            return f"relay {this.relay}: {reason}"
+        if fate not in (Fate.SENT, Fate.EXCESS):
+            return f"{address}: {reason}" if len(this.everyone) > 1 else reason
+    refusals = (
+        f"{address}: {each.get('reply')}" for address, each in standings.items() if each["status"] == "rejected"
+    )
+    return next(refusals, None)
