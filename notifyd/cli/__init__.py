@@ -1,0 +1,54 @@
+"""The `notifyd` command: arguments in, text out."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from notifyd.cli import check, overview, repair, send, service, show
+from notifyd.cli.common import FAILED, MISCONFIGURED, Failure, complain
+from notifyd.config.loading import SettingsError
+from notifyd.store.database import DatabaseError
+from notifyd.store.schema import SchemaError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("migrate")(service.migrate)
+app.command("run")(service.run)
+app.command("demo")(service.demo)
+app.command("check")(check.check)
+app.command("send")(send.send)
+app.command("status")(overview.status)
+app.command("list")(overview.list_rows)
+app.command("show")(show.show)
+app.command("retry")(repair.retry)
+app.command("cancel")(repair.cancel)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"notifyd {version('notifyd')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Send e-mail from PostgreSQL.
+
+    Exit codes: 0 fine, 1 failed, 2 usage, 78 wrong settings or a schema that needs `notifyd migrate`.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="notifyd")
+    except (SettingsError, SchemaError) as error:
+        complain(str(error))
+        sys.exit(MISCONFIGURED)
+    except (DatabaseError, Failure) as error:
+        complain(str(error))
+        sys.exit(FAILED)

@@ -1,0 +1,1 @@
+"""`notifyd demo`: the real daemon against a throwaway PostgreSQL and inbox, all on loopback."""

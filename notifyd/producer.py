@@ -1,0 +1,166 @@
+"""For applications: queue a mail inside your own transaction."""
+
+import json
+import re
+from base64 import b64encode
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from email.headerregistry import Address
+from email.message import Message
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from notifyd.addresses import Mailbox
+from notifyd.mail.compose import Composer
+from notifyd.mail.content import Attachment, Content, InvalidMail
+from notifyd.mail.serialise import serialise
+from notifyd.store import inserts
+
+if TYPE_CHECKING:
+    import psycopg
+    from sqlalchemy import Connection
+    from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
+    from sqlalchemy.orm import Session, scoped_session
+
+MAX_KEY_BYTES = 2000  # an index entry can't be much longer
+
+Addresses = str | Address | Sequence[str | Address]
+
+# The daemon's settings aren't known here, so this checks against the most that any of them allow.
+_CHECKER = Composer(sender=Mailbox("", "sender@example.com"), max_size=250_000_000)
+_ADDRESS_HEADERS = {"recipient": "To", "cc": "Cc", "bcc": "Bcc"}
+_TEXT_COLUMNS = (
+    *_ADDRESS_HEADERS,
+    "reply_to",
+    "sender",
+    "subject",
+    "body_text",
+    "body_html",
+    "idempotency_key",
+)
+_NOT_WITH_RAW = ("reply_to", "body_text", "body_html", "headers", "attachments")
+_RANGES = {"retries_left": range(2**31), "priority": range(-(2**15), 2**15)}
+
+
+class Columns(TypedDict, total=False):
+    """The keywords of `enqueue`. None is the same as leaving one out."""
+
+    recipient: Addresses | None
+    cc: Addresses | None
+    bcc: Addresses | None
+    reply_to: Addresses | None
+    sender: str | Address | None
+    subject: str | None
+    body_text: str | None
+    body_html: str | None
+    headers: Mapping[str, str] | None
+    attachments: Sequence[Attachment | Mapping[str, Any]] | None
+    raw: bytes | Message | None
+    retries_left: int | None
+    priority: int | None
+    send_after: datetime | None
+    expires_at: datetime | None
+    idempotency_key: str | None
+    resend_if_uncertain: bool | None
+    metadata: Any
+
+
+def enqueue(
+    connection: "Session | scoped_session[Any] | Connection | psycopg.Connection[Any]",
+    **columns: Unpack[Columns],
+) -> int:
+    """Add a mail to the queue and return its id. It is sent if, and once, the caller commits.
+
+    If a row in the queue has the same `idempotency_key`, nothing is added, and that row's id is returned.
+    Raises InvalidMail or TypeError before touching the database, so the caller's transaction stays usable.
+    """
+    return inserts.insert(connection, checked_values(columns))
+
+
+async def enqueue_async(
+    connection: "AsyncSession | async_scoped_session[Any] | AsyncConnection | psycopg.AsyncConnection[Any]",
+    **columns: Unpack[Columns],
+) -> int:
+    """`enqueue` for async connections."""
+    return await inserts.insert_async(connection, checked_values(columns))
+
+
+def checked_values(columns: Columns) -> inserts.Values:
+    if unknown := columns.keys() - Columns.__annotations__.keys():
+        raise TypeError(f"unknown keyword {min(unknown)!r}; the columns are {', '.join(Columns.__annotations__)}")
+    given = {name: value for name, value in columns.items() if value is not None}
+    if "raw" in given and (clash := given.keys() & _NOT_WITH_RAW):
+        raise InvalidMail(f"raw: is a finished message, so {min(clash)} would not be sent")
+    if isinstance(message := given.get("raw"), Message):
+        given = _columns_from(message, addressed=bool(given.keys() & _ADDRESS_HEADERS)) | given
+
+    values = {"recipient": ""} | {name: _stored_form(name, value) for name, value in given.items()}
+    if len(values.get("idempotency_key", "").encode()) > MAX_KEY_BYTES:
+        raise InvalidMail(f"idempotency_key: over the limit of {MAX_KEY_BYTES} bytes")
+    content: Any = {name: value for name, value in values.items() if name in Content._fields}
+    _CHECKER.compose(Content(**content), now=datetime.now(UTC))
+    return values
+
+
+def _columns_from(message: Message, *, addressed: bool) -> dict[str, Any]:
+    """The envelope, unless the caller gave one, and the subject for `notifyd list` to show."""
+    wanted = {"subject": "Subject"} | ({} if addressed else _ADDRESS_HEADERS)
+    found = {column: message.get_all(header, []) for column, header in wanted.items()}
+    return {column: ", ".join(map(_header_text, values)) for column, values in found.items() if values}
+
+
+def _header_text(value: Any) -> str:
+    return ", ".join(map(str, value.addresses)) if hasattr(value, "addresses") else str(value)
+
+
+def _stored_form(name: str, value: Any) -> Any:
+    match name, value:
+        case (("recipient" | "cc" | "bcc" | "reply_to" | "sender"), Address()):
+            return _text(name, str(value))
+        case (("recipient" | "cc" | "bcc" | "reply_to"), list() | tuple() | set()):
+            return ", ".join(_stored_form(name, each) for each in value)
+        case "attachments", list() | tuple():
+            return _json(name, [_attachment(each) for each in value])
+        case "headers", Mapping():
+            return _json(name, dict(value))
+        case "metadata", _:
+            return _json(name, value)
+        case "raw", Message():
+            return serialise(value)
+        case ("raw", bytes()) | ("resend_if_uncertain", bool()):
+            return value
+        case (("retries_left" | "priority"), int()) if not isinstance(value, bool):
+            if value not in _RANGES[name]:
+                raise InvalidMail(f"{name}: must be from {_RANGES[name][0]} to {_RANGES[name][-1]}")
+            return int(value)
+        case (("send_after" | "expires_at"), datetime()):
+            if value.utcoffset() is None:
+                raise InvalidMail(f"{name}: needs a time zone, as datetime.now(UTC) has")
+            return value
+        case _, str() if name in _TEXT_COLUMNS:
+            return _text(name, value)
+    raise TypeError(f"{name}: can't be of type {type(value).__name__}")
+
+
+def _attachment(given: object) -> dict[str, Any]:
+    if not isinstance(given, Attachment | Mapping):
+        raise TypeError(f"attachments: each must be a notifyd.Attachment or a dict, not {type(given).__name__}")
+    entry = dict(given if isinstance(given, Mapping) else vars(given))
+    if "content" in entry:
+        if not isinstance(content := entry.pop("content"), bytes | bytearray | memoryview):
+            raise TypeError(f"attachments: content must be bytes, not {type(content).__name__}")
+        entry["content_base64"] = b64encode(content).decode()
+    return {key: value for key, value in entry.items() if value is not None}
+
+
+def _json(name: str, value: object) -> str:
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidMail(f"{name}: is not JSON: {error}") from None
+    return _text(name, text, has_nul="\\u0000" in text.replace("\\\\", ""))
+
+
+def _text(name: str, text: str, *, has_nul: bool = False) -> str:
+    if has_nul or re.search("[\0\ud800-\udfff]", text):
+        raise InvalidMail(f"{name}: has a NUL or a lone surrogate, which PostgreSQL can't store")
+    return text
