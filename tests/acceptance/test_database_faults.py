@@ -1,0 +1,181 @@
+"""PostgreSQL that is down, crashed, silent, or behind PgBouncer."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import time
+from collections import Counter
+
+import psycopg
+import pytest
+
+from notifyd.demo.postgres import unprivileged
+from tests.support.network import Proxy, free_port
+from tests.support.postgres import Postgres
+from tests.support.site import Site
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def own_postgres(relay, tmp_path):
+    with Postgres() as server, contextlib.closing(Site(server.new_database(), relay.port, tmp_path)) as site:
+        yield server, site
+
+
+@pytest.fixture
+def proxy(postgres, site):
+    with Proxy(postgres.port) as proxy:
+        site.configure(database={"url": site.url.replace(f":{postgres.port}/", f":{proxy.port}/")})
+        yield proxy
+
+
+def outage_events(daemon):
+    return Counter(event["event"] for event in daemon.events() if not event["event"].startswith(("message", "daemon")))
+
+
+def reconnect(site):
+    with contextlib.suppress(psycopg.OperationalError):
+        site.sql("SELECT")
+
+
+def test_down_at_start(own_postgres):
+    server, site = own_postgres
+    server.crash()
+    daemon = site.start()
+    assert "refused" in daemon.wait_for("database_down")["error"]
+    server.start()
+    site.wait_until_listening()
+    assert site.finished(site.insert()).status == "done"
+    assert outage_events(daemon) - Counter(janitor_finished=1) == {"database_down": 1, "database_up": 1}
+
+
+def test_crashed_in_mid_drain_for_longer_than_a_lease(own_postgres, relay, gate):
+    server, site = own_postgres
+    site.configure(processor={"lease": "3s"})
+    relay.script = lambda step: gate.hold() if step.stage == "dot" and len(relay.mails) >= 200 else None
+    daemons = [site.start(), site.start()]
+    addresses = site.insert_many(1000)
+    gate.wait_for(6)
+    server.crash()
+    gate.open()
+    time.sleep(4)  # the outage itself
+    server.start()
+    reconnect(site)
+
+    assert {(row.status, row.retries_left, row.uncertain_attempts) for row in site.drained()} == {("done", 29, 0)}
+    assert relay.received() == Counter(addresses)
+    for daemon in daemons:
+        daemon.wait_for("wakeups_up")
+        expected = dict.fromkeys(["database_down", "database_up", "wakeups_down", "wakeups_up"], 1)
+        assert outage_events(daemon) - Counter(janitor_finished=1) == expected
+    assert site.finished(site.insert()).status == "done"
+
+
+def test_after_an_outage_the_owner_gets_a_lease_in_which_to_record(site, relay, gate, proxy):
+    site.configure(processor={"lease": "3s"})
+    relay.on("dot", gate.hold)
+    row_id = site.insert()
+    owner = site.start()
+    gate.wait_for()
+    with Proxy(proxy.target_port) as other_route:
+        site.configure(database={"url": site.url.replace(f":{proxy.target_port}/", f":{other_route.port}/")})
+        other = site.start()
+        proxy.stop()
+        other_route.stop()
+        gate.open()
+        until(lambda: not site.count("leases", "ends_at > now()"))
+        other_route.start()
+        other.wait_for("database_up")
+        site.let_time_pass(0.6)
+        proxy.start()
+        owner.wait_for("message_sent")
+    assert (site.finished(row_id).uncertain_attempts, len(relay.mails)) == (0, 1)
+
+
+def test_silent_on_the_wire(site, relay, gate, proxy):
+    site.configure(processor={"lease": "2s"})
+    relay.script = lambda step: gate.hold() if step.stage == "dot" and len(relay.mails) >= 100 else None
+    addresses = site.insert_many(400)
+    daemon = site.start()
+    gate.wait_for(3)
+    proxy.silent = True
+    gate.open()
+    assert "no answer within" in daemon.wait_for("database_down")["error"]
+    daemon.wait_for("wakeups_down")
+    proxy.silent = False
+
+    assert {(row.status, row.uncertain_attempts) for row in site.drained()} == {("done", 0)}
+    assert relay.received() == Counter(addresses)
+    daemon.wait_for("wakeups_up")
+    assert site.finished(site.insert()).status == "done"
+    assert outage_events(daemon).total() <= 7
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [b"FOR NO KEY UPDATE SKIP LOCKED\n            ) AS due", b'"hands_over": true', b'"status": "done"'],
+    ids=["claim", "hand-over", "record"],
+)
+def test_a_commit_whose_confirmation_is_lost_costs_nothing(site, relay, proxy, statement):
+    site.configure(processor={"lease": "1s"})
+    row_id = site.insert(resend_if_uncertain=False)
+    proxy.swallow_answer_to = statement
+    daemon = site.start()
+    daemon.wait_for("database_down")
+    daemon.wait_for("message_sent")
+    row = site.finished(row_id)
+    assert (row.status, row.retries_left, row.uncertain_attempts, len(row.attempts)) == ("done", 29, 0, 1)
+    assert len(relay.mails) == 1
+
+
+def test_the_hand_over_is_durable_where_the_database_does_not_wait_for_commits(site):
+    site.sql(f"ALTER DATABASE {site.value('SELECT current_database()')} SET synchronous_commit = off")
+    site.sql("""
+        CREATE TABLE seen (setting text);
+        CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
+            AS $$BEGIN INSERT INTO seen VALUES (current_setting('synchronous_commit')); RETURN NULL; END$$;
+        CREATE CONSTRAINT TRIGGER note AFTER UPDATE ON notifyd.queue INITIALLY DEFERRED FOR EACH ROW
+            WHEN (NEW.hand_over IS NOT NULL) EXECUTE FUNCTION note()
+    """)
+    site.insert()
+    site.run_once()
+    assert site.value("SELECT setting FROM seen") == "on"
+
+
+@pytest.fixture
+def pooler_url(postgres, site):
+    program = shutil.which("pgbouncer", path=os.environ["PATH"] + ":/usr/sbin")
+    assert program, "PgBouncer isn't installed. Run: sudo apt-get install pgbouncer"
+    port = free_port()
+    (postgres.directory / "users.txt").write_text(f'"postgres" "{postgres.password}"\n')
+    (postgres.directory / "pgbouncer.ini").write_text(
+        f"[databases]\n* = host=127.0.0.1 port={postgres.port}\n"
+        f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+        "auth_type = scram-sha-256\nauth_file = users.txt\npool_mode = transaction\ndefault_pool_size = 2\n"
+        "server_round_robin = 1\nserver_reset_query = DISCARD ALL\nserver_reset_query_always = 1\n"
+    )
+    command = [program, "pgbouncer.ini"]
+    with subprocess.Popen(command, cwd=postgres.directory, stderr=subprocess.PIPE, **unprivileged()) as pooler:
+        try:
+            assert any(b"process up" in line for line in pooler.stderr)
+            yield site.url.replace(f":{postgres.port}/", f":{port}/")
+        finally:
+            pooler.kill()
+
+
+def test_everything_works_through_pgbouncer(site, relay, pooler_url):
+    site.configure(database={"url": pooler_url}, janitor={"interval": "300ms"})
+    site.sql("DROP SCHEMA notifyd CASCADE")
+    site.cli("migrate")
+    assert "listen_url" in site.cli("check", expect=1).stdout
+
+    site.configure(database={"listen_url": site.url})
+    site.cli("check")
+    daemon = site.start()
+    site.wait_until_listening()
+    addresses = site.insert_many(500)
+    until(lambda: site.count("audit") == 500)
+    assert relay.received() == Counter(addresses)
+    assert site.json("status")["outcomes"] == {"done": 500}
+    assert {event["level"] for event in daemon.events()} == {"info"}
