@@ -51,7 +51,7 @@ class Message:
     attachments: Mapped[Any | None] = mapped_column(JSONB(none_as_null=True))
     raw: Mapped[bytes | None]
     retries_left: Mapped[int] = mapped_column(server_default="30")
-    priority: Mapped[int] = mapped_column(SmallInteger, server_default="0")
+    priority: Mapped[int] = mapped_column(SmallInteger, server_default=text("0"))
     send_after: Mapped[datetime] = mapped_column(server_default=_NOW)
     expires_at: Mapped[datetime | None]
     idempotency_key: Mapped[str | None]

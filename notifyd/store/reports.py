@@ -1,5 +1,7 @@
 """What operators ask. Rows come back as JSON, which has room for any time that PostgreSQL can hold."""
 
+import contextlib
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +53,8 @@ _TEXTS = ", ".join(
 )
 _STORY = text(f"""
     SELECT to_json(story) FROM (
-        SELECT id, status, {_TEXTS}, priority, retries_left, resend_if_uncertain, idempotency_key, metadata,
+        SELECT id, status, {_TEXTS}, priority, retries_left, resend_if_uncertain, idempotency_key,
+            metadata::text,
             created_at, send_after, expires_at, handed_over_at, finished_at, archived_at, purged_at,
             message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of,
             (SELECT min(id + 0) FROM notifyd.messages WHERE retry_of = :id) AS retried_as,
@@ -64,7 +67,9 @@ _STORY = text(f"""
         FROM notifyd.messages WHERE id = :id
     ) AS story
 """)
-_BODIES = text("SELECT body_text, body_html, headers, attachments, raw FROM notifyd.messages WHERE id = :id")
+_BODIES = text(
+    "SELECT body_text, body_html, headers::text, attachments::text, raw FROM notifyd.messages WHERE id = :id"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,9 +143,18 @@ def matching(database: Database, wanted: Filter) -> list[int]:
 
 
 def story(database: Database, row_id: int) -> Report | None:
-    found: Report | None = database.value(_STORY, {"id": row_id})
-    return found
+    found = database.value(_STORY, {"id": row_id})
+    return _parsed(found, "metadata") if found else None
 
 
 def bodies(database: Database, row_id: int) -> Report:
-    return next((dict(row) for row in database.execute(_BODIES, {"id": row_id}, slow=True)), {})
+    found = database.execute(_BODIES, {"id": row_id}, slow=True)
+    return _parsed(dict(found[0]), "headers", "attachments") if found else {}
+
+
+def _parsed(report: Report, *columns: str) -> Report:
+    """PostgreSQL takes JSON that Python won't, such as 1e9000. That stays text."""
+    for name in columns:
+        with contextlib.suppress(ValueError, RecursionError):
+            report[name] = report[name] and json.loads(report[name])
+    return report

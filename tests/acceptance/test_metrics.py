@@ -1,0 +1,65 @@
+import re
+import socket
+import sys
+import time
+import urllib.error
+import urllib.request
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.network import free_port
+from tests.support.site import ROOT
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def get(site):
+    port = free_port()
+    site.configure(metrics={"listen": f"127.0.0.1:{port}"})
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    return lambda path: opener.open(f"http://127.0.0.1:{port}{path}", timeout=30).read().decode()
+
+
+def scrape(get):
+    families = text_string_to_metric_families(get("/metrics"))
+    return {" ".join([each.name, *each.labels.values()]): each.value for family in families for each in family.samples}
+
+
+def test_the_metrics_follow_the_daemon(site, relay, get):
+    site.insert(), site.insert("nobody"), site.insert(send_after="2100-01-01")
+    daemon = site.start()
+    until(lambda: scrape(get)["notifyd_messages_total done"] == scrape(get)["notifyd_messages_total rejected"] == 1)
+    relay.stop()
+    site.insert(send_after=site.value("SELECT now() - interval '1 hour'"))
+    daemon.wait_for("relay_down")
+    until(lambda: scrape(get)["notifyd_job_last_success_timestamp_seconds janitor"])
+
+    metrics = scrape(get)
+    assert metrics["notifyd_queue_depth due"] + metrics["notifyd_queue_depth in_flight"] == 1
+    assert (metrics["notifyd_queue_depth waiting"], metrics["notifyd_send_latency_seconds_count"]) == (1, 1)
+    assert metrics["notifyd_oldest_due_age_seconds"] >= 3600
+    assert (metrics[f"notifyd_relay_up 127.0.0.1:{relay.port}"], metrics["notifyd_database_up"]) == (0, 1)
+    assert 0 <= time.time() - metrics["notifyd_job_last_success_timestamp_seconds processor"] < 180
+    assert get("/healthz") == "ok\n"
+    alerted_on = set(re.findall(r"notifyd_\w+", (ROOT / "deploy/alerts.yml").read_text()))
+    assert alerted_on <= {name.split()[0] for name in metrics}
+
+
+def test_the_endpoint_answers_without_the_database(site, get):
+    site.configure(database={"url": f"postgresql://127.0.0.1:{free_port()}/none"})
+    site.start()
+    assert (scrape(get)["notifyd_database_up"], get("/healthz")) == (0, "ok\n")
+
+
+def test_healthz_fails_when_a_job_is_wedged(site, get):
+    site.insert(subject="wedge")
+    site.start(launcher=[sys.executable, ROOT / "tests/support/with_bugs.py"]).wait_for("job_wedged")
+    with pytest.raises(urllib.error.HTTPError, match="503"):
+        get("/healthz")
+
+
+def test_an_address_in_use_is_a_wrong_setting(site):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        site.configure(metrics={"listen": f"127.0.0.1:{taken.getsockname()[1]}"})
+        assert "metrics.listen: Address already in use" in site.cli("run", expect=78).stderr

@@ -1,0 +1,93 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+from alembic.script import ScriptDirectory
+
+from notifyd.store.database import Database
+from notifyd.store.models import PUBLIC_COLUMNS, Base
+from notifyd.store.schema import REVISION, migrate, migrations_directory, wake_trigger_is_on
+from tests.support.site import ROOT, environment
+
+CATALOGUE = """
+    SELECT concat_ws(' ', table_name, column_name, data_type, is_nullable, column_default, identity_generation,
+        generation_expression)
+    FROM information_schema.columns WHERE table_schema = 'notifyd' AND table_name = ANY(%s)
+    UNION ALL
+    SELECT indexdef FROM pg_indexes WHERE schemaname = 'notifyd' AND tablename <> 'alembic_version'
+    UNION ALL
+    SELECT conname || pg_get_constraintdef(oid) FROM pg_constraint
+    WHERE connamespace = 'notifyd'::regnamespace AND contype = 'c'
+"""
+
+
+def alembic(site, *arguments):
+    env = environment(NOTIFYD_DATABASE__URL=site.url + "?application_name=a%40b")
+    result = subprocess.run([sys.executable, "-m", "alembic", *arguments], cwd=ROOT, env=env, capture_output=True)
+    assert result.returncode == 0, result.stderr + result.stdout
+
+
+def test_the_models_and_the_migrations_agree(site, database):
+    tables = [table.name for table in Base.metadata.tables.values()]
+    migrated = set(site.sql(CATALOGUE, tables))
+    site.sql(f"DROP TABLE {', '.join(Base.metadata.tables)} CASCADE")
+    with database.connection(timeout=None) as connection:
+        Base.metadata.create_all(connection)
+    assert len(migrated) > 80
+    assert set(site.sql(CATALOGUE, tables)) == migrated
+    assert ScriptDirectory(str(migrations_directory())).get_current_head() == REVISION
+
+
+def test_the_view_has_every_public_column(site):
+    assert set(site.row(site.insert())._fields) == {*PUBLIC_COLUMNS, "archived_at", "purged_at"}
+
+
+def test_plain_alembic_works_beside_an_applications_own(empty_site):
+    empty_site.sql("CREATE TABLE alembic_version AS SELECT 'theirs' AS version_num")
+    alembic(empty_site, "upgrade", "head")
+    alembic(empty_site, "check")
+    assert empty_site.count("messages") == 0
+    alembic(empty_site, "downgrade", "base")
+    assert empty_site.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'notifyd'") == [("alembic_version",)]
+    alembic(empty_site, "upgrade", "head")
+    assert empty_site.value("SELECT version_num FROM public.alembic_version") == "theirs"
+
+
+def test_migrate_is_safe_to_run_at_once_and_to_repeat(empty_site):
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(empty_site.cli, ["migrate"] * 3))
+    empty_site.insert()
+    with empty_site.transaction("INSERT INTO notifyd.queue (recipient) VALUES ('bo@example.com')"):
+        empty_site.cli("migrate")
+    assert empty_site.count("queue") == 2
+
+
+def test_migrate_switches_the_trigger(site):
+    database = Database(site.settings.database.url)
+    for wanted in (False, True):
+        migrate(database, wake_on_insert=wanted)
+        assert wake_trigger_is_on(database) == wanted
+    database.close()
+
+
+@pytest.mark.parametrize("command", ["migrate", "run"])
+def test_a_newer_schema_is_left_alone(site, command):
+    site.sql("UPDATE notifyd.alembic_version SET version_num = '9999'")
+    assert "upgrade notifyd" in site.cli(command, expect=78).stderr
+
+
+def test_a_database_that_cannot_hold_every_script_is_refused(site, postgres):
+    url = postgres.new_database("template0 ENCODING 'LATIN1'")
+    site.configure(database={"url": url})
+    assert "needs UTF8" in site.cli("migrate", expect=78).stderr
+
+
+@pytest.mark.parametrize(
+    "state",
+    [{"status": "sent"}, {"retries_left": -1}, {"attempts": {}}, {"recipient_status": {"a": 1}}, {"hand_over": {}}],
+)
+def test_constraints_guard_the_state_columns(site, state):
+    with pytest.raises(psycopg.errors.CheckViolation):
+        site.insert(**state)

@@ -1,0 +1,169 @@
+import re
+
+import pytest
+import trustme
+from psycopg.conninfo import conninfo_to_dict
+
+from notifyd.config import loading
+from notifyd.config.loading import SettingsError, load_settings
+from tests.support.site import ROOT
+
+MINIMAL = """\
+[database]
+url = "postgresql://app:hunter2@db.example.com/app"
+[mail]
+sender = "shop@example.com"
+[smtp]
+host = "smtp.example.com"
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text):
+        (tmp_path / "config.toml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_settings(tmp_path / "config.toml")
+
+    return load
+
+
+def test_the_defaults(load):
+    settings = load(MINIMAL)
+    smtp = settings.smtp
+    assert (smtp.security, smtp.port, smtp.connections, smtp.timeout, smtp.data_timeout) == (
+        "starttls",
+        587,
+        3,
+        30,
+        600,
+    )
+    assert (smtp.messages_per_connection, smtp.rate_limit, settings.mail.max_size) == (100, None, 25_000_000)
+    assert dict(settings.processor) == {"interval": 60, "wake_on_insert": True, "lease": 30, "shutdown_grace": 30}
+    assert dict(settings.retry) == {"base_delay": 60, "max_delay": 21600, "max_age": 432000}
+    assert dict(settings.janitor) == {"interval": 600, "body_retention": None, "retention": None}
+    assert [load(MINIMAL + f'security = "{each}"').smtp.port for each in ("tls", "none")] == [465, 25]
+
+
+def test_the_example_loads_and_so_does_every_line_that_it_comments_out(load, tmp_path):
+    plain = load_settings(ROOT / "config.example.toml")
+    for name in ("smtp-password", "oauth-client-secret", "oauth-refresh-token"):
+        (tmp_path / name).write_text("secret\n")
+    ca = trustme.CA(key_type=trustme.KeyType.RSA)
+    ca.private_key_pem.write_to_path(tmp_path / "dkim.pem")
+    ca.cert_pem.write_to_path(tmp_path / "relay-ca.pem")
+    text = re.sub(r"(?m)^# (?=\w+ = |\[)", "", (ROOT / "config.example.toml").read_text()).replace("/etc/notifyd/", "")
+    full = load(text.replace("password_file", "# password_file"))
+    assert (full.processor, full.retry, full.log) == (plain.processor, plain.retry, plain.log)
+    assert (full.smtp.rate_limit, full.smtp.oauth2.refresh_token.get_secret_value()) == (0.5, "secret")
+    assert [relay.name for relay in full.smtp.relays] == ["smtp.example.com:587", "backup.example.com:587"]
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        MINIMAL.encode("utf-8-sig"),
+        MINIMAL.encode("utf-16"),
+        MINIMAL.replace("\n", "\r\n"),
+        MINIMAL + 'security = "STARTTLS"\nport = "587"\ntimeout = 30\ndata_timeout = "10 M"',
+        MINIMAL.replace("postgresql:", "postgres:"),
+        MINIMAL.replace("postgresql:", "postgresql+psycopg:"),
+        MINIMAL.replace('"smtp.example.com"', '" smtp.example.com "'),
+    ],
+    ids=["BOM", "UTF-16", "CRLF", "spellings", "postgres", "psycopg", "spaces"],
+)
+def test_a_variant_works_like_a_clean_file(load, variant):
+    assert load(variant) == load(MINIMAL)
+
+
+def test_an_escaped_password(load):
+    url = load(MINIMAL.replace("hunter2", "p%40ss%25")).database.url
+    assert conninfo_to_dict(url.get_secret_value())["password"] == "p@ss%"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (MINIMAL + "pasword = 'hunter2'", "smtp.pasword: unknown key; did you mean password"),
+        (MINIMAL + "[smpt]\npassword = 'hunter2'", "smpt: unknown key; did you mean smtp?"),
+        (MINIMAL + "[[smtp.fallback]]\nhots = 'b'", "smtp.fallback[0].hots: unknown key; did you mean host?"),
+        (MINIMAL + "[smtp.oauth2]\nclient_secrt = 'hunter2'", "smtp.oauth2.client_secrt: unknown key; did you mean"),
+        (MINIMAL + "lease = 3", "smtp.lease: unknown key; did you mean processor.lease?"),
+        (MINIMAL + "password = hunter2", "not valid TOML: Invalid value (at line 7"),
+        (MINIMAL.encode() + b"# gr\xfc\xdf", "line 7 is not UTF-8"),
+        ("", "database.url: is required (or url_file); mail.sender: is required; smtp.host: is required"),
+        (MINIMAL + "port = 70000", "smtp.port: must be less than or equal to 65535"),
+        (MINIMAL + "connections = true", "smtp.connections: must be a whole number"),
+        (MINIMAL + "security = 'ssl'", "smtp.security: must be 'starttls', 'tls' or 'none'"),
+        (MINIMAL + "timeout = 'soon'", "smtp.timeout: must be a duration"),
+        (MINIMAL + "timeout = inf", "smtp.timeout: must be a duration"),
+        (MINIMAL + "rate_limit = '30'", "smtp.rate_limit: must be recipients per"),
+        (MINIMAL + "password = 12345\nusername = 'u'", "smtp.password: must be text in quotes"),
+        (MINIMAL + "password = 'hunter2'", "smtp: needs username"),
+        (MINIMAL + "username = 'u'\npassword = 'hunter2'\nsecurity = 'none'", "allowed to loopback only"),
+        (MINIMAL + "password_file = 'absent'", "smtp.password_file: can't read"),
+        (MINIMAL + "password = 'hunter2'\npassword_file = 'x'", "either this or password"),
+        (MINIMAL + "ca_file = 'config.toml'", "holds no PEM certificate"),
+        (MINIMAL + "[smtp.oauth2]\ntoken_url = 'http://example.com'", "token_url: must be an https:// URL"),
+        (MINIMAL + "[[dkim]]\nprivate_key = 'hunter2'", "dkim[0].private_key: must be an unencrypted RSA"),
+        (MINIMAL + "[dkim]\nprivate_key = 'hunter2'", "each written [[dkim]]"),
+        (MINIMAL + "[processor]\ninterval = 0", "processor.interval: must be greater"),
+        (MINIMAL + "[metrics]\nlisten = 9477", "metrics.listen: must be a host and port"),
+        (MINIMAL.replace("smtp.example.com", "smtp.example.com:587"), "smtp.host: must be a host name alone"),
+        (MINIMAL.replace("shop@", ""), "mail.sender: 'example.com' is not an address"),
+        (MINIMAL.replace("postgresql", "mysql"), "database.url: must start with postgresql://"),
+        (MINIMAL.replace("hunter2", "x@hunter2"), "write @ as %40"),
+        (MINIMAL.replace("hunter2", "hunter2/x"), "and / as %2F"),
+        (MINIMAL.replace("hunter2", "hunter2%"), "write % as %25"),
+    ],
+    ids=lambda value: value if len(value) < 75 and isinstance(value, str) else "",
+)
+def test_an_error_names_the_file_the_key_and_the_cause_and_no_secret(load, text, message):
+    with pytest.raises(SettingsError) as caught:
+        load(text)
+    assert "config.toml: " in str(caught.value)
+    assert message in str(caught.value)
+    assert "hunter2" not in str(caught.value).partition("config.toml")[2]
+
+
+@pytest.mark.parametrize(("name", "cause"), [("absent.toml", "No such file"), (".", "Is a directory")])
+def test_a_file_that_cannot_be_read(tmp_path, name, cause):
+    with pytest.raises(SettingsError, match=cause):
+        load_settings(tmp_path / name)
+
+
+def test_variables_override_the_file(load, monkeypatch):
+    monkeypatch.setenv("NOTIFYD_SMTP__HOST", "other.example.com")
+    monkeypatch.setenv("NOTIFYD_SMTP__PASSWORD", "12345")
+    monkeypatch.setenv("NOTIFYD_MAIL__SENDER", '"Shop, Ltd" <shop@example.com>')
+    monkeypatch.setenv("NOTIFYD_PROCESSOR__WAKE_ON_INSERT", "false")
+    settings = load(MINIMAL + "username = 'u'\npassword_file = 'absent'")
+    assert (settings.smtp.host, settings.smtp.password.get_secret_value()) == ("other.example.com", "12345")
+    assert (settings.mail.sender.name, settings.processor.wake_on_insert) == ("Shop, Ltd", False)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("NOTIFYD_SMPT__HOST", "did you mean smtp"), ("NOTIFYD_SMTP__PORT", r"smtp.port \(from \$NOTIFYD_SMTP__PORT\)")],
+)
+def test_a_bad_variable_is_named(load, monkeypatch, name, message):
+    monkeypatch.setenv(name, "x")
+    with pytest.raises(SettingsError, match=message):
+        load(MINIMAL)
+
+
+def test_variables_alone_are_enough(monkeypatch, tmp_path):
+    monkeypatch.setattr(loading, "DEFAULT_PATH", tmp_path / "absent.toml")
+    monkeypatch.setenv("NOTIFYD_DATABASE__URL", "postgresql:///app")
+    monkeypatch.setenv("NOTIFYD_MAIL__SENDER", "shop@example.com")
+    monkeypatch.setenv("NOTIFYD_SMTP__HOST", "smtp.example.com")
+    assert load_settings().smtp.host == "smtp.example.com"
+
+
+def test_a_secret_file_is_a_systemd_credential_or_else_beside_the_settings(load, monkeypatch, tmp_path):
+    text = MINIMAL + "username = 'u'\npassword_file = 'smtp-password'"
+    (tmp_path / "smtp-password").write_text(" beside \r\n")
+    assert load(text).smtp.password.get_secret_value() == " beside "
+    (tmp_path / "credentials").mkdir()
+    (tmp_path / "credentials/smtp-password").write_text("credential")
+    monkeypatch.setenv("CREDENTIALS_DIRECTORY", str(tmp_path / "credentials"))
+    assert load(text).smtp.password.get_secret_value() == "credential"
