@@ -7,8 +7,9 @@ from sqlalchemy import Connection
 
 from notifyd.config.loading import SettingsError, load_database_settings
 from notifyd.store.database import Database, DatabaseError
+from notifyd.store.migrations import migration_transaction
 from notifyd.store.models import SCHEMA, Base
-from notifyd.store.schema import SchemaError, migration_transaction
+from notifyd.store.schema import SchemaError
 
 
 def run_migrations(connection: Connection | None) -> None:

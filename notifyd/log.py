@@ -34,6 +34,7 @@ def configure_logging(settings: LogSettings) -> None:
         ],
         wrapper_class=structlog.make_filtering_bound_logger(settings.level),
         logger_factory=lambda *_: _Stderr(),
+        cache_logger_on_first_use=True,
     )
     # Below WARNING, libraries log statements and their parameters.
     logging.basicConfig(level=logging.WARNING, handlers=[_LibraryLines()], force=True)

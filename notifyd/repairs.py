@@ -1,7 +1,7 @@
 """An operator's two interventions: retry and cancel."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from notifyd.rows import Change, Row, Status, concluded
@@ -61,7 +61,7 @@ class Repairs:
                 return _cancelled(row, "was cancelled already")
             if row.status is not Status.INCOMPLETE:
                 return Result(row_id, "refused", f"too late: it is {row.status} already")
-            if states.write(self._database, [Change(concluded(replace(row, status=Status.CANCELLED)))])[0]:
+            if states.write(self._database, [Change(concluded(row._replace(status=Status.CANCELLED)))])[0]:
                 return _cancelled(row, "cancelled")
             if time.monotonic() > deadline:
                 return Result(row_id, "refused", _BUSY)

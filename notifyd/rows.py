@@ -1,8 +1,7 @@
 """A row's state, and the one rule that gives it its final status."""
 
-from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Literal, NotRequired, TypedDict
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 MAX_ATTEMPTS = 50
 
@@ -47,8 +46,7 @@ class HandOver(TypedDict):
     recipients: list[str]
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Row:
+class Row(NamedTuple):
     id: int
     version: str
     """Differs after any UPDATE, by anyone."""
@@ -79,8 +77,7 @@ class Row:
         ]
 
 
-@dataclass(frozen=True, slots=True)
-class Change:
+class Change(NamedTuple):
     """A row's next state, which is written only if the stored row is still at `row.version`."""
 
     row: Row
@@ -97,7 +94,7 @@ def concluded(row: Row) -> Row:
     if row.status is Status.DONE or (unfinished and row.retries_left and not row.overdue):
         return row
     if statuses == {"sent"}:
-        return replace(row, status=Status.DONE, last_error=None)
+        return row._replace(status=Status.DONE, last_error=None)
     if any(each.get("may_have_it") for each in standings) or (row.uncertain_attempts and "sent" not in statuses):
         status = Status.UNCERTAIN
     elif "sent" in statuses:
@@ -107,6 +104,6 @@ def concluded(row: Row) -> Row:
     else:
         status = Status.EXPIRED if unfinished else Status.REJECTED
     if not unfinished:
-        return replace(row, status=status)
+        return row._replace(status=status)
     reason = row.overdue or "no tries left"
-    return replace(row, status=status, last_error=f"{reason}: {row.last_error}" if row.last_error else reason)
+    return row._replace(status=status, last_error=f"{reason}: {row.last_error}" if row.last_error else reason)

@@ -13,7 +13,7 @@ from notifyd.config.values import parse_duration
 from notifyd.log import silence_logging
 from notifyd.store import reports
 from notifyd.store.database import Database
-from notifyd.store.models import LAST_ID
+from notifyd.store.fragments import LAST_ID
 from notifyd.store.schema import require_current_schema
 from notifyd.text import printable
 

@@ -41,6 +41,7 @@ def retry(
     """Make waiting rows due now, and queue finished ones again.
 
     A finished row is copied to a new one, for the recipients who did not get it. No row is copied twice.
+    A filter passes over rows that are scheduled for later.
     """
     if bool(ids) == bool(status or recipient or since is not None):
         raise typer.BadParameter("give either ids, or a filter: --status, --recipient or --since")

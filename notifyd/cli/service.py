@@ -15,10 +15,12 @@ from notifyd.store.database import Database, DatabaseError
 
 def migrate(config: ConfigOption = None) -> None:
     """Create or upgrade the tables. Safe to repeat."""
+    from notifyd.store import migrations
+
     silence_logging()
     settings = load_settings(config)
     wake = settings.processor.wake_on_insert
-    schema.migrate(Database(settings.database.url), wake_on_insert=wake)
+    migrations.migrate(Database(settings.database.url), wake_on_insert=wake)
     output.line(f"The schema is at revision {schema.REVISION}, and wake-ups on insert are {'on' if wake else 'off'}.")
 
 

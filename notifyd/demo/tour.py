@@ -17,7 +17,7 @@ from pydantic import SecretStr
 
 from notifyd.demo.inbox import Inbox
 from notifyd.demo.postgres import DemoError, ThrowawayPostgres
-from notifyd.store import reports, schema
+from notifyd.store import migrations, reports
 from notifyd.store.database import Database
 
 _PATIENCE = 60
@@ -42,7 +42,7 @@ def tour(say: Callable[[str], None], table: Callable[..., None]) -> None:
     with contextlib.ExitStack() as cleanup:
         postgres = cleanup.enter_context(ThrowawayPostgres())
         database = Database(SecretStr(postgres.url()))
-        schema.migrate(database, wake_on_insert=True)
+        migrations.migrate(database, wake_on_insert=True)
         inbox = Inbox()
         inbox.server.start()
         cleanup.callback(inbox.server.stop)

@@ -4,8 +4,8 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from queue import SimpleQueue
 
 from notifyd import pulse
 from notifyd.config.settings import Settings
@@ -18,7 +18,7 @@ from notifyd.store.database import Database, DatabaseDown, DatabaseError
 _RETRY_DELAY = 0.2
 
 Transition = Callable[[Row], Change | None]
-_HandOvers = list[tuple[Change, Future[str | None]]]
+_HandOvers = list[tuple[Change, SimpleQueue[str | None]]]
 
 
 @dataclass(slots=True, eq=False)
@@ -61,12 +61,12 @@ class Ledger:
 
     def hand_over(self, claimed: Claimed, change: Change) -> bool:
         """True only once the mark is known to be committed, on a row that nobody has touched since the claim."""
-        committed: Future[str | None] = Future()
+        committed: SimpleQueue[str | None] = SimpleQueue()
         with self._changed:
             self._hand_overs.append((change, committed))
             self._changed.notify_all()
-        if version := committed.result():
-            claimed.row = replace(change.row, version=version)
+        if version := committed.get():
+            claimed.row = change.row._replace(version=version)
         return bool(version)
 
     def record(self, record: Record) -> None:
@@ -130,7 +130,7 @@ class Ledger:
             confirmed = versions
         finally:
             for (_, committed), version in zip(hand_overs, confirmed, strict=True):
-                committed.set_result(version)
+                committed.put(version)
             self._close_out([record for record in records if record.done])
 
     def _write(self, records: list[Record], marks: list[Change]) -> list[str | None]:

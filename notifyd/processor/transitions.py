@@ -4,7 +4,7 @@ A function returns None when there is nothing to write, which is what makes a re
 """
 
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 
 from notifyd.config.settings import RetrySettings
@@ -64,14 +64,13 @@ def next_recipients(row: Row, everyone: list[str]) -> list[str]:
     """Those whom the current try has not reached yet; or, for a new try, all who are owed the mail."""
     if not row.recipient_status:
         return everyone
-    row = replace(row, recipient_status=_standings(row, everyone))
+    row = row._replace(recipient_status=_standings(row, everyone))
     owed = row.owed()
     return [each for each in owed if row.recipient_status[each]["status"] == "pending"] or owed
 
 
 def handed_over(row: Row, relay: str, stamp: Stamp, everyone: list[str], accepted: list[str]) -> Change:
-    marked = replace(
-        row,
+    marked = row._replace(
         message_id=stamp.message_id,
         date_header=stamp.date,
         recipient_status=_standings(row, everyone),
@@ -92,8 +91,7 @@ def tried(row: Row, this: Try, retry: RetrySettings) -> Change | None:
     uncertain = "uncertain" in outcomes
     # The try goes on, at no further cost, while some recipients have had no answer.
     try_is_over = uncertain or all(each["status"] != "pending" for each in standings.values())
-    row = replace(
-        row,
+    row = row._replace(
         message_id=this.stamp.message_id,
         date_header=this.stamp.date,
         recipient_status=standings,
@@ -107,26 +105,26 @@ def tried(row: Row, this: Try, retry: RetrySettings) -> Change | None:
 
 def released(row: Row, claim: str, *, error: str | None = None, wait: float = 0) -> Change | None:
     """Certainly not sent, and not the row's fault."""
-    return _let_go(replace(row, last_error=error or row.last_error), wait) if row.claim == claim else None
+    return _let_go(row._replace(last_error=error or row.last_error), wait) if row.claim == claim else None
 
 
 def refused(row: Row, claim: str, status: Status, reason: str) -> Change | None:
     """Ended without a try."""
     if row.claim != claim or row.status is not Status.INCOMPLETE:
         return released(row, claim)
-    return _let_go(replace(row, status=status, last_error=reason))
+    return _let_go(row._replace(status=status, last_error=reason))
 
 
 def failed(row: Row, claim: str, reason: str, retry: RetrySettings) -> Change | None:
     """Something unforeseen went wrong with this row before any dot was sent."""
-    return _spend_try(replace(row, last_error=reason), retry) if row.claim == claim else None
+    return _spend_try(row._replace(last_error=reason), retry) if row.claim == claim else None
 
 
 def abandoned(row: Row, claim: str, at: datetime, retry: RetrySettings) -> Change | None:
     """The claim's owner will not be recording anything, as far as anyone can tell."""
     if row.claim != claim:
         return None
-    row = replace(row, abandoned_claims=row.abandoned_claims + 1)
+    row = row._replace(abandoned_claims=row.abandoned_claims + 1)
     if row.hand_over:
         in_doubt: Standing = {"status": "uncertain", "may_have_it": True, "reply": UNRECORDED}
         standings = dict(row.recipient_status)
@@ -140,18 +138,17 @@ def abandoned(row: Row, claim: str, at: datetime, retry: RetrySettings) -> Chang
             outcome="uncertain",
             reply=UNRECORDED,
         )
-        row = replace(
-            row,
+        row = row._replace(
             recipient_status=standings,
             attempts=_with(row.attempts, attempt),
             uncertain_attempts=row.uncertain_attempts + 1,
             last_error=None if row.status is Status.DONE else UNRECORDED,
         )
         change = _spend_try(row, retry)
-        return change if row.abandoned_claims >= ABANDONED_CLAIMS_FORGIVEN else replace(change, wait=0)
+        return change if row.abandoned_claims >= ABANDONED_CLAIMS_FORGIVEN else change._replace(wait=0)
     if row.abandoned_claims > ABANDONED_CLAIMS_FORGIVEN and row.status is Status.INCOMPLETE:
         reason = f"the daemon died {row.abandoned_claims} times while holding this row, which may be the cause"
-        return _spend_try(replace(row, last_error=reason), retry)
+        return _spend_try(row._replace(last_error=reason), retry)
     return _let_go(row, backoff(retry, 0) if row.abandoned_claims == ABANDONED_CLAIMS_FORGIVEN else 0)
 
 
@@ -161,12 +158,12 @@ def backoff(retry: RetrySettings, earlier_tries: int) -> float:
 
 
 def _spend_try(row: Row, retry: RetrySettings) -> Change:
-    spent = replace(row, retries_left=max(0, row.retries_left - 1), tries_spent=row.tries_spent + 1)
+    spent = row._replace(retries_left=max(0, row.retries_left - 1), tries_spent=row.tries_spent + 1)
     return _let_go(spent, backoff(retry, row.tries_spent))
 
 
 def _let_go(row: Row, wait: float = 0) -> Change:
-    row = concluded(replace(row, claim=None, hand_over=None))
+    row = concluded(row._replace(claim=None, hand_over=None))
     return Change(row, wait if row.status is Status.INCOMPLETE else 0)
 
 
@@ -178,7 +175,7 @@ def _accepted_late(row: Row, attempt: Attempt, sent: list[str]) -> Change | None
     for address in sent:
         if address not in standings or standings[address]["status"] != "sent":
             standings[address] = {"status": "sent", "reply": attempt["reply"]}
-    return Change(concluded(replace(row, recipient_status=standings, attempts=_with(row.attempts, attempt))))
+    return Change(concluded(row._replace(recipient_status=standings, attempts=_with(row.attempts, attempt))))
 
 
 def _standings(row: Row, everyone: list[str]) -> dict[str, Standing]:

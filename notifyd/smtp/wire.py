@@ -1,9 +1,13 @@
 """A socket that speaks in SMTP replies, and on which every wait has a deadline."""
 
 import re
+import select
 import socket
 import ssl
 import time
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 from notifyd import pulse
 from notifyd.smtp.faults import Reply
@@ -14,6 +18,8 @@ MAX_REPLY_BYTES = 10_000_000
 _KEPT_LINES = 100
 _BLOCK = 65536
 _REPLY_LINE = re.compile(rb"([2-5]\d\d)(?:([ -])(.*))?", re.DOTALL)
+
+Result = TypeVar("Result")
 
 
 class LineLost(Exception):
@@ -33,6 +39,7 @@ class Wire:
             self._socket = socket.create_connection((host, port), timeout)
             # Else Nagle's algorithm holds the final dot back for some 40 ms.
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._socket.setblocking(False)
             self.local_address: str = self._socket.getsockname()[0]
             self.peer_address: str = self._socket.getpeername()[0]
         except OSError as error:
@@ -41,14 +48,14 @@ class Wire:
     def start_tls(self, context: ssl.SSLContext, host: str) -> None:
         """Raises OSError."""
         self._unread.clear()  # what came in plain text must not pass for part of the TLS session
-        self._wait_up_to(self._timeout)
-        self._socket = context.wrap_socket(self._socket, server_hostname=host)
+        self._socket = secure = context.wrap_socket(self._socket, server_hostname=host, do_handshake_on_connect=False)
+        self._within(self._timeout, secure.do_handshake, select.POLLIN)
 
     def write(self, data: bytes) -> None:
+        sent = 0
         try:
-            for start in range(0, len(data), _BLOCK):
-                self._wait_up_to(self._timeout)
-                self._socket.sendall(data[start : start + _BLOCK])
+            while block := data[sent : sent + _BLOCK]:
+                sent += self._within(self._timeout, partial(self._socket.send, block), select.POLLOUT)
         except TimeoutError:
             raise Silence(f"timed out: the relay read nothing for {self._timeout:g} s") from None
         except OSError as error:
@@ -67,7 +74,7 @@ class Wire:
             end = self._unread.find(b"\n")
             if end < 0:
                 # Even past the deadline, take what has arrived: this process may have been frozen.
-                if not self._receive(max(deadline - time.monotonic(), 1e-6)):
+                if not self._receive(deadline - time.monotonic()):
                     raise Silence(f"timed out: no reply within {timeout:g} s")
                 continue
             line = bytes(self._unread[: min(end, 2000)]).rstrip(b"\r")
@@ -93,9 +100,8 @@ class Wire:
 
     def _receive(self, timeout: float) -> bool:
         try:
-            self._wait_up_to(timeout)
-            data = self._socket.recv(_BLOCK)
-        except (TimeoutError, BlockingIOError, ssl.SSLWantReadError):
+            data = self._within(timeout, partial(self._socket.recv, _BLOCK), select.POLLIN)
+        except TimeoutError:
             return False
         except OSError as error:
             raise LineLost(f"connection lost: {error.strerror or error}") from None
@@ -104,9 +110,24 @@ class Wire:
         self._unread += data
         return True
 
-    def _wait_up_to(self, seconds: float) -> None:
-        pulse.beat(waiting_up_to=seconds)
-        self._socket.settimeout(seconds)
+    def _within(self, seconds: float, operation: Callable[[], Result], needs: int) -> Result:
+        """Raises TimeoutError. A socket's own timeout would cost two more system calls each time."""
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                return operation()
+            except BlockingIOError:
+                event = needs
+            except ssl.SSLWantReadError:
+                event = select.POLLIN
+            except ssl.SSLWantWriteError:
+                event = select.POLLOUT
+            if (remaining := deadline - time.monotonic()) <= 0:
+                raise TimeoutError
+            pulse.beat(waiting_up_to=remaining)
+            poller = select.poll()
+            poller.register(self._socket, event)
+            poller.poll(1000 * remaining)
 
 
 def _decoded(line: bytes) -> str:

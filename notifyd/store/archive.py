@@ -1,10 +1,8 @@
 """The janitor's statements. Each does one bounded batch, and passes over rows that are locked."""
 
-from sqlalchemy import text
-
 from notifyd.rows import Row
-from notifyd.store.database import Database
-from notifyd.store.models import CONTENT_SIZE, FINISHED, LAST_ID, PUBLIC_COLUMNS
+from notifyd.store.database import BY_INDEX, Database
+from notifyd.store.fragments import CONTENT, CONTENT_SIZE, FINISHED, LAST_ID
 from notifyd.store.states import OVERDUE, STATE, to_row
 
 BATCH_ROWS = 2000
@@ -16,58 +14,62 @@ _CANCELLED_TOO_LATE = """(
     AND (uncertain_attempts > 0 OR recipient_status @? '$.*.status ? (@ == "sent")')
 )"""
 
-_UNCONCLUDED = text(f"""
+_UNCONCLUDED = f"""
     SELECT {STATE} FROM notifyd.queue
-    WHERE id > :after AND claim IS NULL
+    WHERE id > %(after)s AND claim IS NULL
         AND (status = 'incomplete' AND (retries_left = 0 OR {OVERDUE} IS NOT NULL) OR {_CANCELLED_TOO_LATE})
-    ORDER BY id LIMIT :rows
-""")
+    ORDER BY id LIMIT %(rows)s
+"""
 
-_MOVE = text(f"""
+_KEPT = f"""
+    id, status, {", ".join(CONTENT)}, retries_left, priority, send_after, expires_at, idempotency_key,
+    resend_if_uncertain, metadata, created_at, handed_over_at, message_id, last_error, attempts, recipient_status,
+    uncertain_attempts, retry_of
+"""
+_MOVE = f"""{BY_INDEX}
     WITH candidates AS (
         SELECT id, {CONTENT_SIZE} + coalesce(pg_column_size(metadata), 0) AS size FROM notifyd.queue
-        WHERE {FINISHED} AND NOT {_CANCELLED_TOO_LATE} AND id > :after AND id <= :up_to
-        ORDER BY id LIMIT :rows FOR UPDATE SKIP LOCKED
+        WHERE {FINISHED} AND NOT {_CANCELLED_TOO_LATE} AND id > %(after)s AND id <= %(up_to)s
+        ORDER BY id LIMIT %(rows)s FOR UPDATE SKIP LOCKED
     ),
     moved AS (
         DELETE FROM notifyd.queue WHERE id = ANY(ARRAY(
             SELECT id FROM (SELECT id, sum(size) OVER (ORDER BY id) - size AS before FROM candidates) AS sized
-            WHERE before < :bytes
+            WHERE before < %(bytes)s
         ))
         RETURNING *
     ),
     archived AS (
-        INSERT INTO notifyd.audit ({", ".join(PUBLIC_COLUMNS)})
-        SELECT {", ".join(PUBLIC_COLUMNS).replace("finished_at", "coalesce(finished_at, now())")} FROM moved
+        INSERT INTO notifyd.audit ({_KEPT}, finished_at) SELECT {_KEPT}, coalesce(finished_at, now()) FROM moved
         RETURNING id
     )
     SELECT count(*), max(id) FROM archived
-""")
+"""
 
 
 def _oldest(condition: str) -> str:
     return f"""id = ANY(ARRAY(
-        SELECT id FROM notifyd.audit WHERE {condition} AND finished_at <= now() - make_interval(secs => :age)
-        ORDER BY finished_at LIMIT :rows FOR UPDATE SKIP LOCKED
+        SELECT id FROM notifyd.audit WHERE {condition} AND finished_at <= now() - make_interval(secs => %(age)s)
+        ORDER BY finished_at LIMIT %(rows)s FOR UPDATE SKIP LOCKED
     ))"""
 
 
-_PURGE = text(f"""
+_PURGE = f"""
     WITH purged AS (
         UPDATE notifyd.audit SET body_text = NULL, body_html = NULL, attachments = NULL, raw = NULL, purged_at = now()
         WHERE {_oldest("purged_at IS NULL")} RETURNING id
     )
     SELECT count(*) FROM purged
-""")
-_DELETE = text(f"""
+"""
+_DELETE = f"""
     WITH deleted AS (DELETE FROM notifyd.audit WHERE {_oldest("true")} RETURNING id) SELECT count(*) FROM deleted
-""")
-_FORGET_LEASES = text("""
+"""
+_FORGET_LEASES = """
     DELETE FROM notifyd.leases WHERE claim = ANY(ARRAY(
-        SELECT claim FROM notifyd.leases WHERE ends_at < now() LIMIT :rows FOR UPDATE SKIP LOCKED
+        SELECT claim FROM notifyd.leases WHERE ends_at < now() LIMIT %(rows)s FOR UPDATE SKIP LOCKED
     ))
     RETURNING claim
-""")
+"""
 
 
 def unconcluded(database: Database, *, after: int, max_age: float) -> list[Row]:

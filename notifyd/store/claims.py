@@ -7,11 +7,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import RowMapping, text
-
 from notifyd.rows import Row
-from notifyd.store.database import Database, DatabaseDown, DatabaseError
-from notifyd.store.models import CONTENT_SIZE, WAITING
+from notifyd.store.database import BY_INDEX, Database, DatabaseDown, DatabaseError, Found
+from notifyd.store.fragments import CONTENT, CONTENT_SIZE, WAITING
 from notifyd.store.states import STATE, to_row
 
 SMALL_CONTENT = 64_000
@@ -30,37 +28,30 @@ _PRIORITIES = f"""
 """
 
 # Returns ids alone. A large result could stall on the way to a frozen daemon, with the rows still locked.
-_CLAIM = text(f"""
+_CLAIM = f"""{BY_INDEX}
     WITH {_PRIORITIES},
     claimed AS (
-        UPDATE notifyd.queue SET claim = CAST(:claim AS uuid)
+        UPDATE notifyd.queue SET claim = %(claim)s::uuid
         WHERE id = ANY(ARRAY(
             SELECT id FROM priorities, LATERAL (
                 SELECT id FROM notifyd.queue WHERE {WAITING} AND priority = level AND due_at <= now()
-                ORDER BY due_at, id LIMIT :limit FOR NO KEY UPDATE SKIP LOCKED
-            ) AS due LIMIT :limit
+                ORDER BY due_at, id LIMIT %(limit)s FOR NO KEY UPDATE SKIP LOCKED
+            ) AS due LIMIT %(limit)s
         ))
         RETURNING id
     ),
     lease AS (
         INSERT INTO notifyd.leases (claim, ends_at)
-        SELECT CAST(:claim AS uuid), now() + make_interval(secs => :lease) FROM claimed LIMIT 1
+        SELECT %(claim)s::uuid, now() + make_interval(secs => %(lease)s) FROM claimed LIMIT 1
     )
     SELECT array_agg(id) FROM claimed
-""")
+"""
 
-_CONTENT = {name: name for name in ("recipient", "cc", "bcc", "reply_to", "sender", "subject")} | {
-    "body_text": "body_text",
-    "body_html": "body_html",
-    "headers": "headers::text",
-    "attachments": "attachments::text",
-    "raw": "raw",
-}
-_SMALL_ONLY = ", ".join(f"CASE WHEN size <= :small THEN {sql} END AS {name}" for name, sql in _CONTENT.items())
+_SMALL_ONLY = ", ".join(f"CASE WHEN size <= %(small)s THEN {sql} END AS {name}" for name, sql in CONTENT.items())
 
 # `notifyd retry` repeats a key on purpose, so for its rows only a later use of the key counts.
 # The `+ 0` keeps the planner from walking the primary key in search of the minimum.
-_LOAD_CLAIMED = text(f"""
+_LOAD_CLAIMED = f"""{BY_INDEX}
     SELECT {STATE}, priority, retry_of, size, {_SMALL_ONLY},
         extract(epoch FROM now())::float AS now, extract(epoch FROM created_at)::float AS created,
         CASE WHEN idempotency_key IS NOT NULL THEN (
@@ -69,29 +60,29 @@ _LOAD_CLAIMED = text(f"""
                 AND (status IN ('done', 'partial', 'uncertain') OR uncertain_attempts > 0)
         ) END AS duplicate_of
     FROM notifyd.queue, LATERAL (SELECT {CONTENT_SIZE} AS size OFFSET 0) AS measured
-    WHERE id = ANY(CAST(:ids AS bigint[])) AND claim::text = :claim
+    WHERE id = ANY(%(ids)s::bigint[]) AND claim::text = %(claim)s
     ORDER BY priority DESC, due_at, id
-""")
-_LOAD_CONTENT = text(f"""
-    SELECT {", ".join(f"{sql} AS {name}" for name, sql in _CONTENT.items())}
-    FROM notifyd.queue WHERE id = :id AND xmin::text = :version
-""")
+"""
+_LOAD_CONTENT = f"""
+    SELECT {", ".join(f"{sql} AS {name}" for name, sql in CONTENT.items())}
+    FROM notifyd.queue WHERE id = %(id)s AND xmin::text = %(version)s
+"""
 
-_RENEW = text("""
+_RENEW = """
     INSERT INTO notifyd.leases (claim, ends_at)
-    SELECT unnest(CAST(:claims AS uuid[])), now() + make_interval(secs => :lease)
+    SELECT unnest(%(claims)s::uuid[]), now() + make_interval(secs => %(lease)s)
     ON CONFLICT (claim) DO UPDATE SET ends_at = excluded.ends_at
-""")
-_OTHERS = "claim IS NOT NULL AND claim <> ALL(CAST(:own AS uuid[]))"
+"""
+_OTHERS = "claim IS NOT NULL AND claim <> ALL(%(own)s::uuid[])"
 _LEASE_END = "coalesce((SELECT ends_at FROM notifyd.leases WHERE leases.claim = queue.claim), now())"
-_ABANDONED = text(f"""
+_ABANDONED = f"""{BY_INDEX}
     SELECT {STATE}, extract(epoch FROM coalesce(handed_over_at, now()))::float AS at
     FROM notifyd.queue
     WHERE {_OTHERS} AND {_LEASE_END} <= now()
-        AND pg_postmaster_start_time() <= now() - make_interval(secs => :lease)
+        AND pg_postmaster_start_time() <= now() - make_interval(secs => %(lease)s)
     ORDER BY claim LIMIT 1000
-""")
-_NEXT_DUE = text(f"""
+"""
+_NEXT_DUE = f"""{BY_INDEX}
     WITH {_PRIORITIES}
     SELECT extract(epoch FROM GREATEST(now(), LEAST(
         now() + interval '1 day',
@@ -102,7 +93,7 @@ _NEXT_DUE = text(f"""
             SELECT {_LEASE_END} AS ends_at FROM notifyd.queue WHERE {_OTHERS} ORDER BY claim LIMIT 1000
         ) AS held)
     )) - now())::float
-""")
+"""
 
 
 @dataclass(slots=True, eq=False)
@@ -171,13 +162,13 @@ class Claims:
         return float(self._database.value(_NEXT_DUE, {"own": list(own)}))
 
 
-def _to_claimed(found: RowMapping, now: float) -> Claimed:
+def _to_claimed(found: Found, now: float) -> Claimed:
     return Claimed(
         row=to_row(found),
         claim=found["claim"],
         priority=found["priority"],
         size=found["size"],
-        content=None if found["recipient"] is None else {name: found[name] for name in _CONTENT},
+        content=None if found["recipient"] is None else {name: found[name] for name in CONTENT},
         is_retry=found["retry_of"] is not None,
         duplicate_of=found["duplicate_of"],
         created=found["created"],

@@ -4,20 +4,28 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.pq import TransactionStatus
+from psycopg.rows import dict_row
 from pydantic import SecretStr
-from sqlalchemy import Connection, Executable, RowMapping, create_engine
-from sqlalchemy.exc import DBAPIError
 
 from notifyd import pulse
 from notifyd.log import log
 from notifyd.text import excerpt
 
 SLOW_STATEMENT_TIMEOUT = 120
+
+BY_INDEX = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;"
+"""Put before a statement that must stay cheap. A queue changes faster than its statistics, and the planner would
+scan or compile for a million rows to find ten. The settings end with the statement, so a pooler can't pass them on."""
+
+Found = dict[str, Any]
+
+_KEPT_OPEN = 5
 
 # The URL may override these. Without them, Linux takes hours to notice a peer that has vanished.
 _CONNECTION_DEFAULTS = {
@@ -73,51 +81,48 @@ def explain(error: psycopg.Error) -> str:
 
 class Database:
     def __init__(self, url: SecretStr, *, timeout: float = SLOW_STATEMENT_TIMEOUT) -> None:
+        self._url = url
         self._timeout = timeout
-        self._engine = create_engine(
-            "postgresql+psycopg://",
-            creator=lambda: connect(url),
-            isolation_level="AUTOCOMMIT",
-            max_overflow=-1,
-            pool_use_lifo=True,
-            hide_parameters=True,
-            use_native_hstore=False,
-        )
+        # psycopg_pool reconnects in the background, and its callers would learn of an outage only by timing out.
+        self._idle: list[ImpatientConnection] = []
         self._lock = threading.Lock()
         self._down = False
         self._changed_at = -math.inf
 
-    def execute(
-        self, statement: Executable, values: Mapping[str, Any] | None = None, *, slow: bool = False
-    ) -> Sequence[RowMapping]:
+    def execute(self, statement: str, values: Mapping[str, Any] | None = None, *, slow: bool = False) -> list[Found]:
         """Run and commit one statement."""
         timeout = SLOW_STATEMENT_TIMEOUT if slow else self._timeout
         pulse.beat(waiting_up_to=timeout)
+        # Only a query without server-side parameters may have several parts.
+        kind = psycopg.ClientCursor if statement.startswith(BY_INDEX) else psycopg.Cursor
         with self.connection(timeout) as connection:
-            result = connection.execute(statement, values)
-            return result.mappings().all() if result.returns_rows else []
+            cursor = kind(connection, row_factory=dict_row).execute(statement, values).set_result(-1)
+            return [] if cursor.rownumber is None else cursor.fetchall()
 
-    def value(self, statement: Executable, values: Mapping[str, Any] | None = None, *, slow: bool = False) -> Any:
+    def value(self, statement: str, values: Mapping[str, Any] | None = None, *, slow: bool = False) -> Any:
         """The first column of the first row, or None."""
         rows = self.execute(statement, values, slow=slow)
         return next(iter(rows[0].values())) if rows else None
 
     @contextlib.contextmanager
-    def connection(self, timeout: float | None) -> Iterator[Connection]:
+    def connection(self, timeout: float | None) -> Iterator[ImpatientConnection]:
+        """In autocommit mode. Turns psycopg's errors into DatabaseError and DatabaseDown."""
         began = time.monotonic()
-        connected = False
+        with self._lock:
+            connection = self._idle.pop() if self._idle else None
         try:
-            with self._engine.connect() as connection:
-                connected = True
-                driver: Any = connection.connection.driver_connection
-                driver.timeout = timeout
-                yield connection
-        except DBAPIError as error:
-            reason = explain(cast(psycopg.Error, error.orig))
-            if connected and not error.connection_invalidated:
-                raise DatabaseError(f"the database refused: {reason}") from None
-            self._note(began, failure=reason)
-            raise DatabaseDown(f"can't reach the database: {reason}") from None
+            connection = connection or connect(self._url)
+            connection.timeout = timeout
+            yield connection
+        except psycopg.Error as error:
+            if connection and not connection.closed:
+                raise DatabaseError(f"the database refused: {explain(error)}") from None
+            self.close()  # the idle connections are likely to be dead too
+            self._note(began, failure=explain(error))
+            raise DatabaseDown(f"can't reach the database: {explain(error)}") from None
+        finally:
+            if connection:
+                self._put_back(connection)
         self._note(began, failure=None)
 
     def up_for(self) -> float:
@@ -125,7 +130,18 @@ class Database:
         return 0 if self._down else time.monotonic() - self._changed_at
 
     def close(self) -> None:
-        self._engine.dispose()
+        with self._lock:
+            idle, self._idle = self._idle, []
+        for connection in idle:
+            connection.close()
+
+    def _put_back(self, connection: ImpatientConnection) -> None:
+        as_it_came = connection.autocommit and connection.pgconn.transaction_status == TransactionStatus.IDLE
+        with self._lock:
+            if as_it_came and len(self._idle) < _KEPT_OPEN:
+                self._idle.append(connection)
+                return
+        connection.close()
 
     def _note(self, began: float, *, failure: str | None) -> None:
         with self._lock:

@@ -20,13 +20,9 @@ from sqlalchemy.dialects.postgresql import JSONB
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from notifyd.rows import Status
+from notifyd.store.fragments import ADDRESSEES, FINISHED, WAITING
 
 SCHEMA = "notifyd"
-LAST_ID = 2**63 - 1
-
-WAITING = "status = 'incomplete' AND retries_left > 0 AND claim IS NULL"
-FINISHED = "status <> 'incomplete' AND claim IS NULL"
-ADDRESSEES = "notifyd.addressees(recipient, cc, bcc)"
 
 _NOW = text("now()")
 
@@ -147,25 +143,3 @@ class Outage(Base):
     reason: Mapped[str]
     since: Mapped[datetime] = mapped_column(server_default=_NOW)
     seen_at: Mapped[datetime] = mapped_column(server_default=_NOW)
-
-
-PUBLIC_COLUMNS = [column.name for column in Queue.__table__.columns if column.name in Audit.__table__.columns]
-
-# Both functions read a stored value's length without fetching the value.
-CONTENT_SIZE = " + ".join(
-    [
-        f"coalesce(octet_length({name}), 0)::bigint"
-        for name in (
-            "recipient",
-            "cc",
-            "bcc",
-            "reply_to",
-            "sender",
-            "subject",
-            "body_text",
-            "body_html",
-            "raw",
-        )
-    ]
-    + [f"coalesce(pg_column_size({name}), 0)" for name in ("headers", "attachments")]
-)

@@ -5,44 +5,42 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import text
-
 from notifyd.store.database import Database
-from notifyd.store.models import ADDRESSEES, CONTENT_SIZE
+from notifyd.store.fragments import ADDRESSEES, CONTENT_SIZE
 
 Report = dict[str, Any]
 
 _LAST_DAY = "finished_at > now() - interval '1 day'"
 _RECENT_ROWS = 5000
 
-_QUEUE_FIGURES = text("""
+_QUEUE_FIGURES = """
     SELECT count(*) FILTER (WHERE claim IS NULL AND due_at <= now()) AS due,
         count(*) FILTER (WHERE claim IS NULL AND due_at > now()) AS waiting,
         count(claim) AS in_flight,
         extract(epoch FROM now() - min(GREATEST(due_at, 'epoch')) FILTER (WHERE due_at <= now()))::float
             AS oldest_due_age_s
     FROM notifyd.queue WHERE status = 'incomplete' AND retries_left > 0
-""")
-_OUTCOMES = text(f"""
+"""
+_OUTCOMES = f"""
     SELECT status, count(*) FROM (
         SELECT status FROM notifyd.audit WHERE {_LAST_DAY}
         UNION ALL
         SELECT status FROM notifyd.queue WHERE status <> 'incomplete' AND ({_LAST_DAY}) IS NOT FALSE
     ) AS finished GROUP BY status ORDER BY status
-""")
+"""
 # Without the addresses, so that one cause makes one line.
-_ERRORS = text(rf"""
+_ERRORS = rf"""
     SELECT regexp_replace(last_error, '[^\s<]+@[^\s>:]+', '…', 'g') AS error, count(*) FROM (
         (SELECT last_error FROM notifyd.audit WHERE status <> 'done' AND {_LAST_DAY} AND last_error IS NOT NULL
          ORDER BY id DESC LIMIT 10000)
         UNION ALL
         (SELECT last_error FROM notifyd.queue WHERE last_error IS NOT NULL AND ({_LAST_DAY}) IS NOT FALSE LIMIT 10000)
     ) AS failed GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT 5
-""")
-_OUTAGES = text("""
+"""
+_OUTAGES = """
     SELECT to_json(outages) AS outage FROM notifyd.outages
-    WHERE seen_at > now() - make_interval(secs => :seen_within) ORDER BY relay
-""")
+    WHERE seen_at > now() - make_interval(secs => %(seen_within)s) ORDER BY relay
+"""
 
 _BRIEF = """
     id, status, substr(recipient, 1, 1000) AS recipient, substr(subject, 1, 1000) AS subject, created_at,
@@ -51,25 +49,23 @@ _BRIEF = """
 _TEXTS = ", ".join(
     f"substr({name}, 1, 100000) AS {name}" for name in ("recipient", "cc", "bcc", "reply_to", "sender", "subject")
 )
-_STORY = text(f"""
+_STORY = f"""
     SELECT to_json(story) FROM (
         SELECT id, status, {_TEXTS}, priority, retries_left, resend_if_uncertain, idempotency_key,
             metadata::text,
             created_at, send_after, expires_at, handed_over_at, finished_at, archived_at, purged_at,
             message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of,
-            (SELECT min(id + 0) FROM notifyd.messages WHERE retry_of = :id) AS retried_as,
+            (SELECT min(id + 0) FROM notifyd.messages WHERE retry_of = %(id)s) AS retried_as,
             {CONTENT_SIZE} AS size,
             (SELECT json_build_object(
                 'until', due_at, 'due', due_at <= now(), 'scheduled', send_after > now(),
                 'overdue', expires_at <= now(), 'claimed', claim IS NOT NULL, 'handed_over', hand_over IS NOT NULL,
                 'lease_ends_at', (SELECT ends_at FROM notifyd.leases WHERE claim = queue.claim AND ends_at > now())
-            ) FROM notifyd.queue WHERE id = :id AND status = 'incomplete') AS waiting
-        FROM notifyd.messages WHERE id = :id
+            ) FROM notifyd.queue WHERE id = %(id)s AND status = 'incomplete') AS waiting
+        FROM notifyd.messages WHERE id = %(id)s
     ) AS story
-""")
-_BODIES = text(
-    "SELECT body_text, body_html, headers::text, attachments::text, raw FROM notifyd.messages WHERE id = :id"
-)
+"""
+_BODIES = "SELECT body_text, body_html, headers::text, attachments::text, raw FROM notifyd.messages WHERE id = %(id)s"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,14 +79,14 @@ class Filter:
     def where(self) -> tuple[str, dict[str, Any]]:
         conditions = ["true"]
         if self.statuses:
-            conditions.append("status = ANY(CAST(:statuses AS text[]))")
+            conditions.append("status = ANY(%(statuses)s::text[])")
         if self.since is not None:
-            cutoff = "now() - make_interval(secs => :since)"
+            cutoff = "now() - make_interval(secs => %(since)s)"
             conditions.append(f"(finished_at >= {cutoff} OR finished_at IS NULL AND created_at >= {cutoff})")
         if self.is_by_address():
-            conditions.append(f"{ADDRESSEES} @> ARRAY[lower(:recipient)]")
+            conditions.append(f"{ADDRESSEES} @> ARRAY[lower(%(recipient)s)]")
         elif self.recipient:
-            conditions.append("strpos(lower(concat_ws(',', recipient, cc, bcc)), lower(:recipient)) > 0")
+            conditions.append("strpos(lower(concat_ws(',', recipient, cc, bcc)), lower(%(recipient)s)) > 0")
         return " AND ".join(conditions), vars(self)
 
     def is_by_address(self) -> bool:
@@ -117,12 +113,12 @@ def newest(database: Database, wanted: Filter, limit: int) -> list[Report]:
     where, values = wanted.where()
 
     def among(source: str) -> list[Report]:
-        statement = text(f"""
+        statement = f"""
             SELECT to_json(brief) AS brief FROM (
                 SELECT {_BRIEF} FROM notifyd.messages
-                WHERE id = ANY(ARRAY(SELECT id FROM {source} ORDER BY id DESC LIMIT :limit)) ORDER BY id DESC
+                WHERE id = ANY(ARRAY(SELECT id FROM {source} ORDER BY id DESC LIMIT %(limit)s)) ORDER BY id DESC
             ) AS brief
-        """)
+        """
         return [row["brief"] for row in database.execute(statement, values | {"limit": limit}, slow=True)]
 
     if not wanted.is_by_address():
@@ -136,9 +132,11 @@ def newest(database: Database, wanted: Filter, limit: int) -> list[Report]:
 
 
 def matching(database: Database, wanted: Filter) -> list[int]:
+    """Leaves out rows that are scheduled for later, which a retry by filter must not send early."""
     where, values = wanted.where()
+    where += " AND (status <> 'incomplete' OR send_after <= now())"
     return sorted(
-        row["id"] for row in database.execute(text(f"SELECT id FROM notifyd.messages WHERE {where}"), values, slow=True)
+        row["id"] for row in database.execute(f"SELECT id FROM notifyd.messages WHERE {where}", values, slow=True)
     )
 
 

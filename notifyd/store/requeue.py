@@ -1,44 +1,42 @@
 """The statements behind `notifyd retry`."""
 
-from sqlalchemy import text
-
 from notifyd.store.database import Database
 
-_MAKE_DUE = text("""
+_MAKE_DUE = """
     UPDATE notifyd.queue SET send_after = LEAST(send_after, now()), next_try_at = LEAST(next_try_at, now())
     WHERE id = (
-        SELECT id FROM notifyd.queue WHERE id = :id AND status = 'incomplete' AND claim IS NULL
+        SELECT id FROM notifyd.queue WHERE id = %(id)s AND status = 'incomplete' AND claim IS NULL
         FOR NO KEY UPDATE SKIP LOCKED
     )
     RETURNING id
-""")
+"""
 
-_OBSTACLES = text("""
+_OBSTACLES = """
     SELECT purged_at IS NOT NULL AS purged,
         (SELECT min(id + 0) FROM notifyd.messages WHERE retry_of = old.id) AS retried_as,
         (SELECT min(id + 0) FROM notifyd.messages
          WHERE idempotency_key = old.idempotency_key AND id > old.id
             AND (archived_at IS NULL OR status IN ('done', 'partial', 'uncertain') OR uncertain_attempts > 0)
         ) AS key_used_by
-    FROM notifyd.messages AS old WHERE id = :id
-""")
+    FROM notifyd.messages AS old WHERE id = %(id)s
+"""
 
 _COPIED = """
     recipient, cc, bcc, reply_to, sender, subject, body_text, body_html, headers, attachments, raw,
     priority, idempotency_key, resend_if_uncertain, metadata
 """
 # Of two copies made at once, the unique index on retry_of lets one through.
-_COPY = text(f"""
+_COPY = f"""
     INSERT INTO notifyd.queue ({_COPIED}, expires_at, retry_of, recipient_status)
     SELECT {_COPIED}, CASE WHEN expires_at > now() THEN expires_at END, id, (
         SELECT coalesce(jsonb_object_agg(key, jsonb_build_object('status', 'skipped')), '{{}}')
         FROM jsonb_each(recipient_status) WHERE value ->> 'status' IN ('sent', 'skipped')
     )
     FROM notifyd.audit
-    WHERE id = :id AND purged_at IS NULL AND NOT EXISTS (SELECT FROM notifyd.messages WHERE retry_of = :id)
+    WHERE id = %(id)s AND purged_at IS NULL AND NOT EXISTS (SELECT FROM notifyd.messages WHERE retry_of = %(id)s)
     ON CONFLICT DO NOTHING
     RETURNING id
-""")
+"""
 
 
 def make_due(database: Database, row_id: int) -> bool:

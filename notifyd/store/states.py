@@ -4,18 +4,16 @@ Every change is a compare-and-swap on the row's version. Nothing is locked betwe
 frozen daemon holds up nobody, and whatever it writes on waking is refused if the row has moved on.
 """
 
-import json
 from collections.abc import Sequence
-from dataclasses import fields
 
-from sqlalchemy import RowMapping, text
+from pydantic_core import to_json
 
 from notifyd.rows import Change, Row, Status
-from notifyd.store.database import Database
+from notifyd.store.database import Database, Found
 
 OVERDUE = """
     CASE WHEN expires_at <= now() THEN 'expires_at passed'
-         WHEN send_after <= now() - make_interval(secs => :max_age) THEN 'not sent within retry.max_age' END
+         WHEN send_after <= now() - make_interval(secs => %(max_age)s) THEN 'not sent within retry.max_age' END
 """
 _PUBLIC_STATE = """
     id, xmin::text AS version, status, retries_left, resend_if_uncertain, uncertain_attempts, attempts,
@@ -23,14 +21,12 @@ _PUBLIC_STATE = """
 """
 STATE = f"{_PUBLIC_STATE}, date_header, tries_spent, abandoned_claims, claim::text, hand_over, {OVERDUE} AS overdue"
 
-_READ = text(f"SELECT {STATE} FROM notifyd.queue WHERE id = ANY(CAST(:ids AS bigint[]))")
-_READ_ARCHIVED = text(
-    f"SELECT {_PUBLIC_STATE}, true AS archived FROM notifyd.audit WHERE id = ANY(CAST(:ids AS bigint[]))"
-)
+_READ = f"SELECT {STATE} FROM notifyd.queue WHERE id = ANY(%(ids)s::bigint[])"
+_READ_ARCHIVED = f"SELECT {_PUBLIC_STATE}, true AS archived FROM notifyd.audit WHERE id = ANY(%(ids)s::bigint[])"
 
 # SKIP LOCKED: a row that the application has locked misses this write instead of holding up the others.
 # set_config: the commit must be durable even where the application's database is set not to wait for that.
-_WRITE = text("""
+_WRITE = """
     UPDATE notifyd.queue SET
         status = new.status, retries_left = new.retries_left, uncertain_attempts = new.uncertain_attempts,
         attempts = new.attempts, recipient_status = new.recipient_status, last_error = new.last_error,
@@ -39,39 +35,37 @@ _WRITE = text("""
         handed_over_at = CASE WHEN new.hands_over THEN now() ELSE handed_over_at END,
         next_try_at = CASE WHEN new.wait > 0 THEN now() + make_interval(secs => new.wait) ELSE next_try_at END,
         finished_at = CASE WHEN new.status <> 'incomplete' THEN coalesce(finished_at, now()) END
-    FROM json_to_recordset(CAST(:changes AS json)) AS new (
+    FROM json_to_recordset(%(changes)s::json) AS new (
         position integer, id bigint, version text, status text, retries_left integer, uncertain_attempts integer,
         attempts jsonb, recipient_status jsonb, last_error text, message_id text, date_header text,
         tries_spent integer, abandoned_claims integer, claim uuid, hand_over jsonb, hands_over boolean, wait float
     )
     WHERE queue.id = ANY(ARRAY(
-            SELECT id FROM notifyd.queue WHERE id = ANY(CAST(:ids AS bigint[])) FOR NO KEY UPDATE SKIP LOCKED
+            SELECT id FROM notifyd.queue WHERE id = ANY(%(ids)s::bigint[]) FOR NO KEY UPDATE SKIP LOCKED
         ))
         AND queue.id = new.id AND queue.xmin::text = new.version
         AND (new.hands_over AND expires_at <= now()) IS NOT TRUE
     RETURNING new.position, queue.xmin::text AS version,
         CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
-""")
-_WRITE_ARCHIVED = text("""
+"""
+_WRITE_ARCHIVED = """
     UPDATE notifyd.audit SET
         status = new.status, attempts = new.attempts, recipient_status = new.recipient_status,
         last_error = new.last_error
-    FROM json_to_recordset(CAST(:changes AS json)) AS new (
+    FROM json_to_recordset(%(changes)s::json) AS new (
         position integer, id bigint, version text, status text, attempts jsonb, recipient_status jsonb,
         last_error text
     )
     WHERE audit.id = ANY(ARRAY(
-            SELECT id FROM notifyd.audit WHERE id = ANY(CAST(:ids AS bigint[])) FOR NO KEY UPDATE SKIP LOCKED
+            SELECT id FROM notifyd.audit WHERE id = ANY(%(ids)s::bigint[]) FOR NO KEY UPDATE SKIP LOCKED
         ))
         AND audit.id = new.id AND audit.xmin::text = new.version
     RETURNING new.position, audit.xmin::text AS version
-""")
-
-_FIELDS = [field.name for field in fields(Row)]
+"""
 
 
-def to_row(found: RowMapping) -> Row:
-    state = {name: found[name] for name in _FIELDS if name in found}
+def to_row(found: Found) -> Row:
+    state = {name: found[name] for name in Row._fields if name in found}
     state["status"] = Status(state["status"])
     return Row(**state)
 
@@ -89,14 +83,13 @@ def write(database: Database, changes: Sequence[Change], *, slow: bool = False) 
     versions: list[str | None] = [None] * len(changes)
     for statement, archived in ((_WRITE, False), (_WRITE_ARCHIVED, True)):
         records = [
-            {name: getattr(change.row, name) for name in _FIELDS}
-            | {"position": position, "wait": change.wait, "hands_over": change.hands_over}
+            change.row._asdict() | {"position": position, "wait": change.wait, "hands_over": change.hands_over}
             for position, change in enumerate(changes)
             if change.row.archived == archived
         ]
         if records:
             values = {
-                "changes": json.dumps(records, ensure_ascii=False),
+                "changes": to_json(records).decode(),
                 "ids": [each["id"] for each in records],
             }
             for written in database.execute(statement, values, slow=slow):

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import psycopg
 from pydantic import SecretStr
-from sqlalchemy import text
 
 from notifyd.log import log
 from notifyd.store.database import Database, DatabaseDown, connect, explain
@@ -37,7 +36,7 @@ def listen(url: SecretStr, wake: Callable[[], None], stopping: threading.Event) 
 
 
 def wake_daemons(database: Database) -> None:
-    database.execute(text("NOTIFY notifyd"))
+    database.execute("NOTIFY notifyd")
 
 
 def wakeups_arrive(database: Database, listen_url: SecretStr) -> bool:

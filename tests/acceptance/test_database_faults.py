@@ -114,7 +114,7 @@ def test_silent_on_the_wire(site, relay, gate, proxy):
 
 @pytest.mark.parametrize(
     "statement",
-    [b"FOR NO KEY UPDATE SKIP LOCKED\n            ) AS due", b'"hands_over": true', b'"status": "done"'],
+    [b"FOR NO KEY UPDATE SKIP LOCKED\n            ) AS due", b'"hands_over":true', b'"status":"done"'],
     ids=["claim", "hand-over", "record"],
 )
 def test_a_commit_whose_confirmation_is_lost_costs_nothing(site, relay, proxy, statement):

@@ -18,7 +18,7 @@ def test_the_wheel_migrates_and_delivers_outside_the_checkout(empty_site, relay,
         env = environment(PYTHONPATH=str(tmp_path / "installed"), NOTIFYD_CONFIG=str(empty_site.config))
         return subprocess.check_output([sys.executable, *arguments], cwd=tmp_path, env=env, text=True)
 
-    assert str(tmp_path) in python("-c", "from notifyd.store.schema import *; print(migrations_directory())")
+    assert str(tmp_path) in python("-c", "from notifyd.store.migrations import *; print(migrations_directory())")
     python("-m", "notifyd", "migrate")
     empty_site.insert()
     python("-m", "notifyd", "run", "--once")

@@ -52,6 +52,13 @@ def test_retrying_the_same_filter_twice_sends_once(site, relay):
     assert relay.received() == {"expired@example.com": 2}
 
 
+def test_only_a_retry_by_id_sends_a_scheduled_row_early(site):
+    failed, scheduled = site.insert(next_try_at="2999-01-01"), site.insert(send_after="2999-01-01")
+    assert [each["id"] for each in site.json("retry", "--status", "incomplete")] == [failed]
+    site.cli("retry", scheduled)
+    assert site.json("status")["due"] == 2
+
+
 def test_retry_refuses_a_purged_row_and_one_whose_key_has_been_used_since(site):
     superseded = site.insert(status="expired", idempotency_key="k")
     site.run_once()

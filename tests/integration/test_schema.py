@@ -7,8 +7,9 @@ import pytest
 from alembic.script import ScriptDirectory
 
 from notifyd.store.database import Database
-from notifyd.store.models import PUBLIC_COLUMNS, Base
-from notifyd.store.schema import REVISION, migrate, migrations_directory, wake_trigger_is_on
+from notifyd.store.migrations import migrate, migration_transaction, migrations_directory
+from notifyd.store.models import Audit, Base
+from notifyd.store.schema import REVISION, wake_trigger_is_on
 from tests.support.site import ROOT, environment
 
 CATALOGUE = """
@@ -33,7 +34,7 @@ def test_the_models_and_the_migrations_agree(site, database):
     tables = [table.name for table in Base.metadata.tables.values()]
     migrated = set(site.sql(CATALOGUE, tables))
     site.sql(f"DROP TABLE {', '.join(Base.metadata.tables)} CASCADE")
-    with database.connection(timeout=None) as connection:
+    with migration_transaction(database) as connection:
         Base.metadata.create_all(connection)
     assert len(migrated) > 80
     assert set(site.sql(CATALOGUE, tables)) == migrated
@@ -41,7 +42,7 @@ def test_the_models_and_the_migrations_agree(site, database):
 
 
 def test_the_view_has_every_public_column(site):
-    assert set(site.row(site.insert())._fields) == {*PUBLIC_COLUMNS, "archived_at", "purged_at"}
+    assert set(site.row(site.insert())._fields) == set(Audit.__table__.columns.keys())
 
 
 def test_plain_alembic_works_beside_an_applications_own(empty_site):

@@ -5,7 +5,7 @@ The model is the relay: which recipients have really been given which row.
 
 import itertools
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -89,7 +89,7 @@ class Store(RuleBasedStateMachine):
         assert row.id not in self.cancelled
         if dot is Fate.SENT or (dot is Fate.UNCERTAIN and kept):
             self.delivered.update((row.id, address) for address in accepted)
-        send.claimed.row = replace(mark.row, version=version)
+        send.claimed.row = mark.row._replace(version=version)
         verdicts = {address: Verdict(fate, "reply") for address, fate in fates.items()}
         send.this = transitions.Try(
             claim=claim, relay="relay", at=send.claimed.now(), stamp=stamp, everyone=EVERYONE, verdicts=verdicts

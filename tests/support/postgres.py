@@ -5,7 +5,7 @@ from pydantic import SecretStr
 
 from notifyd.demo.postgres import ThrowawayPostgres
 from notifyd.store.database import Database
-from notifyd.store.schema import migrate
+from notifyd.store.migrations import migrate
 from tests.support.network import free_port
 
 

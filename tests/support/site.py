@@ -179,5 +179,8 @@ class Site:
     def close(self):
         for daemon in self.daemons:
             daemon.kill()
+        self.disconnect()
+
+    def disconnect(self):
         if self._connection:
             self._connection.close()
