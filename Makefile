@@ -23,7 +23,7 @@ chaos: .venv/installed-dev  ## 20,000 mails through every kind of fault
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 interop: .venv/installed-dev  ## the hard cases through real Postfix and Mailpit
-	@scripts/need postgresql postfix
+	@scripts/need postgresql postfix sasl2-bin libsasl2-modules
 	@scripts/need-mailpit build/mailpit
 	PATH="$(CURDIR)/build/mailpit/bin:$$PATH:/usr/sbin" $(BIN)/pytest -q tests/interop
 

@@ -1,0 +1,196 @@
+"""`make chaos`: three daemons drain a stream of mail while everything fails. Judged by what the relay received."""
+
+import argparse
+import contextlib
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from tests.support.network import Proxy
+from tests.support.postgres import Postgres
+from tests.support.relay import DROP, KEEP_AND_DROP, Relay
+from tests.support.site import Site
+from tests.support.waiting import until
+
+LEASE = 2
+WAVE = 400
+MISHAPS = {
+    "MAIL": ["421 4.7.0 Closing", DROP],
+    "RCPT": ["451 4.3.0 Try later", "452 4.5.3 Too many recipients"],
+    "body": [DROP],
+    "dot": ["451 4.3.0 Try later", DROP, KEEP_AND_DROP],
+}
+
+
+class Chaos:
+    def __init__(self, site, postgres, proxy, relay, seed):
+        self.site, self.postgres, self.proxy, self.relay = site, postgres, proxy, relay
+        self.chance = random.Random(seed)
+        self.owed, self.cancelled = set(), set()
+        self.refusal = None
+        self.mishaps = 0
+        relay.script = self.answer
+        self.daemons = [site.start() for _ in range(3)]
+
+    def answer(self, step):
+        if step.stage == "RCPT" and step.argument.startswith("unknown"):
+            return "550 5.1.1 No such user"
+        if step.stage == "MAIL" and self.refusal:
+            return self.refusal
+        if step.stage in MISHAPS and random.random() < 0.002:
+            self.mishaps += 1
+            return random.choice(MISHAPS[step.stage])
+        return None
+
+    def insert(self, numbers):
+        """A tenth of the mails go at most once, a seventh have three recipients, and a third have a key."""
+        self.site.sql(
+            """
+            INSERT INTO notifyd.queue (recipient, cc, subject, body_text, resend_if_uncertain, idempotency_key)
+            SELECT format('user%%s@example.com', n),
+                CASE WHEN n %% 7 = 0 THEN format('cc%%s@example.com, unknown@example.com', n) END,
+                'Hello', 'It works.', n %% 10 > 0, CASE WHEN n %% 3 = 0 THEN n::text END
+            FROM unnest(%s::int[]) AS n ON CONFLICT DO NOTHING
+            """,
+            numbers,
+        )
+        self.owed |= {f"user{n}@example.com" for n in numbers} | {f"cc{n}@example.com" for n in numbers if n % 7 == 0}
+
+    def outlast_a_lease(self):
+        time.sleep(LEASE * self.chance.uniform(1.1, 1.5))
+
+    def replace_a_daemon(self, number):
+        daemon = self.daemons.pop(self.chance.randrange(len(self.daemons)))
+        assert daemon.stop(number) == (0 if number == signal.SIGTERM else -number)
+        self.daemons.append(self.site.start())
+
+    def kill_a_daemon(self):
+        self.replace_a_daemon(signal.SIGKILL)
+
+    def restart_a_daemon(self):
+        self.replace_a_daemon(signal.SIGTERM)
+
+    def freeze_a_daemon(self):
+        daemon = self.chance.choice(self.daemons)
+        daemon.freeze()
+        self.outlast_a_lease()
+        daemon.send(signal.SIGCONT)
+
+    def crash_the_database(self):
+        self.site.disconnect()
+        self.postgres.crash()
+        self.outlast_a_lease()
+        self.postgres.start()
+
+    def silence_the_database(self):
+        self.proxy.silent = True
+        self.outlast_a_lease()
+        self.proxy.silent = False
+
+    def stop_the_relay(self):
+        self.relay.stop()
+        self.outlast_a_lease()
+        self.relay.start()
+
+    def exhaust_the_quota(self):
+        self.refusal = self.chance.choice(["454 Throttling failure", "550 5.4.5 Daily sending quota exceeded"])
+        self.outlast_a_lease()
+        self.refusal = None
+
+    def cancel_claimed_rows(self):
+        cancelled = self.site.sql(
+            "UPDATE notifyd.queue SET status = 'cancelled' WHERE id IN (SELECT id FROM notifyd.queue"
+            " WHERE claim IS NOT NULL AND idempotency_key IS NULL LIMIT 10 FOR UPDATE SKIP LOCKED) RETURNING id"
+        )
+        self.cancelled |= {row.id for row in cancelled}
+
+    def lock_claimed_rows(self):
+        with self.site.transaction("SELECT FROM notifyd.queue WHERE claim IS NOT NULL FOR UPDATE SKIP LOCKED"):
+            self.outlast_a_lease()
+
+    def run(self, mails):
+        """Each wave of mail meets one fault in mid-drain. Returns how often each was used."""
+        faults = [
+            *[self.kill_a_daemon] * 4,
+            *(self.restart_a_daemon, self.freeze_a_daemon, self.crash_the_database, self.silence_the_database),
+            *(self.stop_the_relay, self.exhaust_the_quota, self.cancel_claimed_rows, self.lock_claimed_rows),
+        ]
+        used, to_come = Counter(), []
+        for first in range(0, mails, WAVE):
+            wave = list(range(first, min(first + WAVE, mails)))
+            goal = len(self.relay.mails) + self.chance.randrange(len(wave) // 2 + 1)
+            self.insert(wave + [n for n in range(max(0, first - 60), first) if n % 3 == 0])
+            until(lambda goal=goal: len(self.relay.mails) >= goal, timeout=120)
+            to_come = to_come or self.chance.sample(faults, len(faults))
+            fault = to_come.pop()
+            fault()
+            used[fault.__name__.replace("_", " ")] += 1
+        until(lambda: not self.site.count("queue"), timeout=300)
+        return used
+
+    def judge(self):
+        """Returns what was seen, and the broken promises."""
+        copies, versions = self.relay.received(), defaultdict(set)
+        for mail in self.relay.mails:
+            for address in mail.recipients:
+                versions[address].add((mail.header("Message-ID"), mail.header("Date")))
+        rows = [row for row in self.site.rows() if row.status != "duplicate"]
+        row_of = {address: row for row in rows for address in (row.recipient, (row.cc or "").partition(",")[0])}
+
+        seen = Counter(dict.fromkeys(["duplicated", "never sent: cancelled", "never sent: at most once, uncertain"], 0))
+        broken = Counter(dict.fromkeys(["lost", "unmarked", "repeated against the row's wish", "misreported"], 0))
+        for address in self.owed:
+            if not (row := row_of.get(address)):
+                broken["lost"] += 1
+            elif copies[address]:
+                extra = copies[address] - 1
+                seen["duplicated"] += extra
+                broken["unmarked"] += extra > row.uncertain_attempts or len(versions[address]) > 1
+                broken["repeated against the row's wish"] += extra > 0 and not row.resend_if_uncertain
+                broken["misreported"] += row.status not in ("done", "partial", "uncertain")
+            elif row.id in self.cancelled:
+                seen["never sent: cancelled"] += 1
+                broken["misreported"] += row.status == "done"
+            elif row.status == "uncertain" and not row.resend_if_uncertain:
+                seen["never sent: at most once, uncertain"] += 1
+            else:
+                broken["lost"] += 1
+        seen["rows marked in uncertain_attempts"] = sum(row.uncertain_attempts > 0 for row in rows)
+        broken["tracebacks in the logs"] = sum(each.log.read_text().count('"traceback"') for each in self.site.daemons)
+        return seen, broken
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
+    parser.add_argument("--mails", type=int, default=20_000)
+    parser.add_argument("--seed", type=int, default=0, help="for the order of the faults")
+    arguments = parser.parse_args()
+
+    began = time.monotonic()
+    with contextlib.ExitStack() as stack:
+        postgres, relay = stack.enter_context(Postgres()), stack.enter_context(Relay())
+        proxy = stack.enter_context(Proxy(postgres.port))
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        site = stack.enter_context(contextlib.closing(Site(postgres.new_database(), relay.port, directory)))
+        site.configure(
+            database={"url": site.url.replace(f":{postgres.port}/", f":{proxy.port}/")},
+            processor={"interval": "2s", "lease": LEASE},
+            retry={"base_delay": "200ms", "max_delay": "2s"},
+            janitor={"interval": "1s"},
+        )
+        chaos = Chaos(site, postgres, proxy, relay, arguments.seed)
+        faults = chaos.run(arguments.mails) + Counter({"refuse or drop an SMTP command": chaos.mishaps})
+        seen, broken = chaos.judge()
+
+    print(f"{arguments.mails:,} mails to {len(chaos.owed):,} addresses in {time.monotonic() - began:.0f} s")
+    for title, counts in (("Faults", faults), ("Seen", seen), ("Must be 0", broken)):
+        print(f"\n{title}", *(f"{count:7}  {name}" for name, count in counts.items()), sep="\n")
+    sys.exit(bool(broken.total()))
+
+
+if __name__ == "__main__":
+    main()

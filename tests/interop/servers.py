@@ -1,0 +1,159 @@
+"""Real mail servers on loopback, each with STARTTLS on one port and implicit TLS on another, and a login."""
+
+import contextlib
+import http.client
+import json
+import os
+import pwd
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.support.network import free_port
+from tests.support.waiting import until
+
+USERNAME = "shop@example.com"
+PASSWORD = "pässword✓"
+
+
+def is_listening(port):
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        return True
+    return False
+
+
+class MailServer(contextlib.ExitStack):
+    def __init__(self, authority):
+        super().__init__()
+        self.ports = {"starttls": free_port(), "tls": free_port()}
+        self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+        self.directory.chmod(0o755)
+        self.certificate = self.directory / "server.pem"
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(self.certificate)
+
+
+class Postfix(MailServer):
+    """An instance of its own. It has no SMTP client, so it can deliver to its Maildirs and nowhere else."""
+
+    def __enter__(self):
+        assert os.geteuid() == 0, "Postfix starts only as root: run `sudo make interop`"
+        here, nobody = self.directory, pwd.getpwnam("nobody")
+        for name in ("etc/sasl", "queue", "mail"):
+            (here / name).mkdir(parents=True)
+        os.chown(here / "mail", nobody.pw_uid, nobody.pw_gid)
+        (here / "etc/main.cf").write_text(self._main_cf(nobody))
+        (here / "etc/master.cf").write_text(self._master_cf())
+        (here / "etc/sasl/smtpd.conf").write_text(f"mech_list: PLAIN LOGIN\nsasldb_path: {here}/sasldb\n")
+        subprocess.run(["saslpasswd2", "-p", "-f", here / "sasldb", USERNAME], input=PASSWORD.encode(), check=True)
+        (here / "sasldb").chmod(0o644)
+        self._control("start")
+        self.callback(self._control, "stop")
+        until(lambda: all(map(is_listening, self.ports.values())))
+        return self
+
+    def delivered(self, message_id):
+        """Each recipient's copy."""
+        copies = [path.read_bytes() for path in (self.directory / "mail").glob("inbox/new/*")]
+        return [
+            (copy.partition(b"\nDelivered-To: ")[2].partition(b"\n")[0].decode(), copy)
+            for copy in copies
+            if message_id.encode() in copy
+        ]
+
+    def _control(self, command):
+        subprocess.run(["postfix", "-c", self.directory / "etc", command], check=True)
+
+    def _main_cf(self, owner):
+        settings = {
+            "compatibility_level": "3.6",
+            "myhostname": "postfix.example",
+            "queue_directory": self.directory / "queue",
+            "data_directory": self.directory / "data",
+            "maillog_file_prefixes": self.directory,
+            "maillog_file": self.directory / "log",
+            "inet_interfaces": "127.0.0.1",
+            "inet_protocols": "ipv4",
+            "mydestination": "",
+            "alias_maps": "",
+            "default_transport": "error",
+            "relay_transport": "error",
+            "virtual_mailbox_domains": "example.com, xn--strae-oqa.example",
+            "virtual_mailbox_base": self.directory / "mail",
+            "virtual_mailbox_maps": "regexp:{ {!/^nobody@/ inbox/} }",
+            "virtual_uid_maps": f"static:{owner.pw_uid}",
+            "virtual_gid_maps": f"static:{owner.pw_gid}",
+            "smtpd_peername_lookup": "no",
+            "smtpd_tls_chain_files": self.certificate,
+            "smtpd_tls_security_level": "encrypt",
+            "smtpd_sasl_auth_enable": "yes",
+            "cyrus_sasl_config_path": self.directory / "etc/sasl",
+            "smtpd_client_restrictions": "permit_sasl_authenticated, reject",
+            "smtpd_relay_restrictions": "reject_unauth_destination",
+            "smtpd_recipient_limit": "20",
+        }
+        return "".join(f"{name} = {value}\n" for name, value in settings.items())
+
+    def _master_cf(self):
+        services = [
+            f"127.0.0.1:{self.ports['starttls']} inet n - n - - smtpd",
+            f"127.0.0.1:{self.ports['tls']} inet n - n - - smtpd -o smtpd_tls_wrappermode=yes",
+            "cleanup unix n - n - 0 cleanup",
+            "qmgr unix n - n 300 1 qmgr",
+            "tlsmgr unix - - n 1000? 1 tlsmgr",
+            "rewrite unix - - n - - trivial-rewrite",
+            *(f"{name} unix - - n - 0 bounce" for name in ("bounce", "defer", "trace")),
+            *(f"{name} unix - - n - - {name}" for name in ("error", "proxymap", "anvil")),
+            "virtual unix - n n - - virtual",
+            "postlog unix-dgram n - n - 1 postlogd",
+        ]
+        return "".join(f"{service}\n" for service in services)
+
+
+class Mailpit(MailServer):
+    """One process for each port, since Mailpit offers only one kind of TLS at a time."""
+
+    def __enter__(self):
+        (self.directory / "logins").write_text(f"{USERNAME}:{PASSWORD}\n")
+        self._api_ports = [self._start(security, port) for security, port in self.ports.items()]
+        until(lambda: all(map(is_listening, [*self._api_ports, *self.ports.values()])))
+        return self
+
+    def delivered(self, message_id):
+        """Mailpit keeps one copy for all recipients, and lists as Bcc those whom no header names."""
+        port, path = self._find(message_id)
+        parsed, raw = self.parsed(message_id), self._get(port, f"{path}/raw")
+        return [(each["Address"], raw) for name in ("To", "Cc", "Bcc") for each in parsed[name] or []]
+
+    def parsed(self, message_id):
+        """As Mailpit's own MIME parser, which shares nothing with Python's, reads it."""
+        return json.loads(self._get(*self._find(message_id)))
+
+    def _start(self, security, port):
+        api_port = free_port()
+        process = subprocess.Popen(
+            [
+                *("mailpit", "--quiet", "--disable-version-check", "--smtp-disable-rdns"),
+                *(f"--smtp=127.0.0.1:{port}", f"--listen=127.0.0.1:{api_port}", f"--smtp-require-{security}"),
+                *(f"--smtp-tls-cert={self.certificate}", f"--smtp-tls-key={self.certificate}"),
+                *(f"--smtp-auth-file={self.directory}/logins", f"--database={self.directory}/{security}.db"),
+            ],
+            env={"PATH": os.environ["PATH"]},  # an MP_ variable could make it relay
+        )
+        self.callback(process.wait)
+        self.callback(process.terminate)
+        return api_port
+
+    def _find(self, message_id):
+        [found] = [
+            (port, f"/api/v1/message/{each['ID']}")
+            for port in self._api_ports
+            for each in json.loads(self._get(port, "/api/v1/messages?limit=500"))["messages"]
+            if f"<{each['MessageID']}>" == message_id
+        ]
+        return found
+
+    def _get(self, port, path):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+            connection.request("GET", path)
+            return connection.getresponse().read()
