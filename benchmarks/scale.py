@@ -1,0 +1,168 @@
+"""notifyd alone: how quick it is for one mail, and how it bears large tables and large rows."""
+
+import itertools
+import random
+import signal
+import time
+from collections.abc import Iterator
+from statistics import median, quantiles
+
+from benchmarks.comparison import ROUND_TRIP, RUNS
+from benchmarks.sink import Sink
+from benchmarks.systems import Notifyd, cpu_seconds, peak_megabytes
+from notifyd.demo.postgres import ThrowawayPostgres
+
+MILLION = 1_000_000
+SAMPLE = 10_000
+
+Results = Iterator[tuple[str, str]]
+
+_SENT = {
+    "status": "'done'",
+    "finished_at": "now() - (n %% 86400) * interval '1 s'",
+    "message_id": "'<' || md5(n::text) || '@example.com>'",
+    "attempts": """'[{"at": "2030-01-01T00:00:00+00:00", "relay": "sink", "outcome": "sent", "reply": "250 Ok"}]'""",
+    "recipient_status": """jsonb_build_object('user' || n || '@example.com', '{"status": "sent"}'::jsonb)""",
+}
+_BALLAST = {
+    "1,000,000 due": {"priority": "-1"},
+    "1,000,000 not yet due, at 100 priorities": {"priority": "n %% 100", "send_after": "now() + interval '1 day'"},
+    "1,000,000 finished": _SENT,
+}
+
+
+def latency(postgres: ThrowawayPostgres) -> Results:
+    chance, runs = random.Random(0), []
+    with Sink() as sink, Notifyd(postgres, sink) as notifyd, notifyd.idle():
+        for _ in range(RUNS):
+            delays = []
+            for _ in range(200):
+                time.sleep(chance.uniform(0.02, 0.1))
+                arrived, began = len(sink.arrivals), time.monotonic()
+                notifyd.fill(1)
+                sink.wait_for(arrived + 1)
+                delays.append(1000 * (sink.arrivals[-1][0] - began))
+            runs.append((median(delays), quantiles(delays, n=100)[-1]))
+    middle, tail = map(median, zip(*runs, strict=True))
+    yield "commit to relay, idle daemon", f"median {middle:.1f} ms, p99 {tail:.1f} ms"
+
+
+def urgent(postgres: ThrowawayPostgres) -> Results:
+    for link, delay in (("no delay", 0), ("20 ms round trip", ROUND_TRIP)):
+        waits = []
+        with Sink(delay) as sink, Notifyd(postgres, sink) as notifyd:
+            notifyd.fill(110_000)
+            with notifyd.running():
+                for run in range(RUNS):
+                    sink.wait_for(len(sink.arrivals) + 1000)
+                    address, seen, began = f"urgent{run}@example.com", len(sink.arrivals), time.monotonic()
+                    notifyd.fill(1, recipient=f"'{address}'", priority="1")
+                    while not (arrived := [at for at, whose in sink.arrivals[seen:] if whose == address]):
+                        sink.wait_for(len(sink.arrivals) + 1)
+                    waits.append(arrived[0] - began)
+        yield f"an urgent row behind 100,000, {link}", f"{1000 * median(waits):.0f} ms"
+
+
+def large_queues(postgres: ThrowawayPostgres) -> Results:
+    small = _rate_beside(postgres, None)
+    yield "mails a second on a small queue", f"{small:,.0f}"
+    for name, ballast in _BALLAST.items():
+        rate = _rate_beside(postgres, ballast)
+        yield f"with {name}", f"{rate:,.0f} ({rate / small:.0%})"
+
+
+def _rate_beside(postgres: ThrowawayPostgres, ballast: dict[str, str] | None) -> float:
+    """The daemon is held while rows go in, after its janitor's first run, so that finished rows stay in the queue."""
+    rates = []
+    with Sink() as sink, Notifyd(postgres, sink) as notifyd, notifyd.idle() as daemon:
+        daemon.send_signal(signal.SIGSTOP)
+        try:
+            notifyd.insert(MILLION if ballast else 0, **ballast or {})
+            notifyd.fill(RUNS * SAMPLE)
+            notifyd.settle()
+        finally:
+            daemon.send_signal(signal.SIGCONT)
+        rates = [sink.rate(SAMPLE, after=run * SAMPLE) for run in range(RUNS)]
+    return median(rates)
+
+
+def janitor(postgres: ThrowawayPostgres) -> Results:
+    rows, runs = 300_000, []
+    for _ in range(RUNS):
+        with Sink() as sink, Notifyd(postgres, sink) as notifyd:
+            notifyd.insert(rows, **_SENT)
+            notifyd.settle()
+            alone = rows / _archiving_time(notifyd)
+        with Sink() as sink, Notifyd(postgres, sink) as notifyd:
+            notifyd.insert(rows, **_SENT)
+            notifyd.fill(50_000)
+            notifyd.settle()
+            beside_a_drain = rows / _archiving_time(notifyd, up_to=rows)
+            longest_gap = max(later - earlier for (earlier, _), (later, _) in itertools.pairwise(sink.arrivals))
+            runs.append((alone, beside_a_drain, sink.rate(len(sink.arrivals)), longest_gap))
+    alone, beside_a_drain, mails, longest_gap = map(median, zip(*runs, strict=True))
+    yield "janitor, rows a second", f"{alone:,.0f}"
+    yield (
+        "janitor and processor both flat out",
+        f"{beside_a_drain:,.0f} rows and {mails:,.0f} mails a second; longest pause {1000 * longest_gap:.0f} ms",
+    )
+
+
+def _archiving_time(notifyd: Notifyd, *, up_to: int | None = None) -> float:
+    last = up_to or notifyd.value("SELECT max(id) FROM notifyd.queue")
+    with notifyd.running():
+        while not notifyd.value(f"SELECT count(*) FROM notifyd.audit WHERE id = {last}"):
+            time.sleep(0.05)
+        return float(notifyd.value("SELECT extract(epoch FROM now() - archived_at) FROM notifyd.audit WHERE id = 1"))
+
+
+def commands(postgres: ThrowawayPostgres) -> Results:
+    with Sink() as sink, Notifyd(postgres, sink) as notifyd:
+        notifyd.insert(MILLION, table="audit", id="n", **_SENT)
+        notifyd.settle()
+        start_up = median(notifyd.command("--version") for _ in range(RUNS))
+        yield "start-up of a command", f"{start_up:.2f} s"
+        for command in ("status", "show 123456", "list --recipient user123456@example.com"):
+            seconds = median(notifyd.command(*command.split()) for _ in range(RUNS))
+            yield f"`{command}` on 1,000,000 audit rows, beyond start-up", f"{seconds - start_up:.2f} s"
+
+
+def memory(postgres: ThrowawayPostgres) -> Results:
+    with Sink() as sink, Notifyd(postgres, sink) as notifyd:
+        notifyd.fill(100_000)
+        with notifyd.running() as daemon:
+            for mails in (10_000, 100_000):
+                sink.wait_for(mails)
+                yield f"peak memory after {mails:,} mails", f"{peak_megabytes(daemon):.0f} MB"
+    for connections in (2, 8):
+        with Sink() as sink, Notifyd(postgres, sink) as notifyd:
+            notifyd.environment["NOTIFYD_SMTP__CONNECTIONS"] = str(connections)
+            notifyd.insert(1, body_text="repeat(repeat('x', 79) || chr(10), 250000)")
+            notifyd.insert(199, body_text="(SELECT body_text FROM notifyd.queue WHERE id = 1)")
+            with notifyd.running() as daemon:
+                sink.wait_for(200)
+                yield f"peak memory, 200 rows of 20 MB, {connections} connections", f"{peak_megabytes(daemon):.0f} MB"
+
+
+def idle(postgres: ThrowawayPostgres) -> Results:
+    seconds = 65  # longer than the processor's interval
+    with Sink() as sink, Notifyd(postgres, sink) as notifyd, notifyd.idle() as daemon:
+        before = cpu_seconds(daemon)
+        time.sleep(seconds)
+        yield "idle, share of a core", f"{(cpu_seconds(daemon) - before) / seconds:.2%}"
+
+
+def two_daemons(postgres: ThrowawayPostgres) -> Results:
+    rates = []
+    with Sink(ROUND_TRIP) as sink, Notifyd(postgres, sink) as notifyd:
+        notifyd.fill(30_000)
+
+        def rate_once_started() -> float:
+            return median(sink.rate(2000, after=len(sink.arrivals) + 500) for _ in range(RUNS))
+
+        with notifyd.running():
+            rates.append(rate_once_started())
+            with notifyd.running():
+                rates.append(rate_once_started())
+    one, two = rates
+    yield "two daemons, 20 ms round trip", f"{two:,.0f} mails a second, {two / one:.2f}× one"

@@ -1,0 +1,100 @@
+"""A loopback SMTP server that offers PIPELINING, can add a round-trip delay, and notes when each mail arrived."""
+
+import asyncio
+import threading
+import time
+from collections import Counter
+from typing import Self, cast
+
+_END_OF_DATA = b"\r\n.\r\n"
+_REPLIES = {
+    b"EHLO": b"250-sink.example\r\n250-PIPELINING\r\n250-8BITMIME\r\n250 SIZE 0\r\n",
+    b"DATA": b"354 Go ahead\r\n",
+    b"QUIT": b"221 Bye\r\n",
+}
+
+
+class Sink:
+    def __init__(self, delay: float = 0) -> None:
+        self.delay = delay
+        self.arrivals: list[tuple[float, str]] = []
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever)
+        self._server = self._loop.run_until_complete(self._loop.create_server(lambda: _Session(self), "127.0.0.1", 0))
+        self.port: int = self._server.sockets[0].getsockname()[1]
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._server.close()
+        self._loop.close()
+
+    def wait_for(self, count: int, *, patience: float = 60) -> None:
+        """Raises TimeoutError when nothing has come for `patience` seconds."""
+        began = time.monotonic()
+        while len(self.arrivals) < count:
+            if time.monotonic() - max([began, *(at for at, _ in self.arrivals[-1:])]) > patience:
+                raise TimeoutError(f"only {len(self.arrivals)} of {count} mails arrived")
+            time.sleep(0.01)
+
+    def copies(self) -> Counter[str]:
+        return Counter(address for _, address in list(self.arrivals))
+
+    def rate(self, count: int, *, after: int = 0) -> float:
+        """Mails a second, from the first to the last of `count` mails, none of which may be a repeat."""
+        self.wait_for(after + count)
+        if max(self.copies().values()) > 1:
+            raise RuntimeError("a mail arrived twice")
+        return (count - 1) / (self.arrivals[after + count - 1][0] - self.arrivals[after][0])
+
+
+class _Session(asyncio.Protocol):
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._unread = b""
+        self._recipient = ""
+        self._in_data = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._answer(b"220 sink.example\r\n")
+
+    def data_received(self, data: bytes) -> None:
+        self._unread += data
+        replies = b""
+        while True:
+            piece, found, rest = self._unread.partition(_END_OF_DATA if self._in_data else b"\r\n")
+            if not found:
+                break
+            self._unread = rest
+            replies += self._accept() if self._in_data else self._obey(piece)
+        if self._in_data:
+            self._unread = self._unread[-len(_END_OF_DATA) :]
+        if replies:
+            self._answer(replies)
+
+    def _obey(self, command: bytes) -> bytes:
+        verb = command[:4].upper()
+        self._in_data = verb == b"DATA"
+        if verb == b"RCPT":
+            self._recipient = command.partition(b"<")[2].partition(b">")[0].decode()
+        return _REPLIES.get(verb, b"250 Ok\r\n")
+
+    def _accept(self) -> bytes:
+        self._in_data = False
+        self._sink.arrivals.append((time.monotonic(), self._recipient))
+        return b"250 Queued\r\n"
+
+    def _answer(self, replies: bytes) -> None:
+        if self._sink.delay:
+            asyncio.get_running_loop().call_later(self._sink.delay, self._write, replies)
+        else:
+            self._write(replies)
+
+    def _write(self, replies: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(replies)
