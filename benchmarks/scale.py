@@ -1,10 +1,11 @@
 """notifyd alone: how quick it is for one mail, and how it bears large tables and large rows."""
 
+import contextlib
 import itertools
 import random
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import median, quantiles
 
 from benchmarks.comparison import ROUND_TRIP, RUNS
@@ -13,7 +14,7 @@ from benchmarks.systems import Notifyd, cpu_seconds, peak_megabytes
 from notifyd.demo.postgres import ThrowawayPostgres
 
 MILLION = 1_000_000
-SAMPLE = 10_000
+SAMPLE = 5000
 
 Results = Iterator[tuple[str, str]]
 
@@ -64,26 +65,30 @@ def urgent(postgres: ThrowawayPostgres) -> Results:
 
 
 def large_queues(postgres: ThrowawayPostgres) -> Results:
-    small = _rate_beside(postgres, None)
-    yield "mails a second on a small queue", f"{small:,.0f}"
     for name, ballast in _BALLAST.items():
-        rate = _rate_beside(postgres, ballast)
-        yield f"with {name}", f"{rate:,.0f} ({rate / small:.0%})"
+        with _held_daemon(postgres, 0, ballast) as on_small, _held_daemon(postgres, MILLION, ballast) as on_large:
+            # In turns, so that a slow spell of the machine falls on both.
+            runs = [(on_small(), on_large()) for _ in range(RUNS)]
+        small, large = map(median, zip(*runs, strict=True))
+        yield f"rate with {name}", f"{large / small:.0%} ({large:,.0f} against {small:,.0f})"
 
 
-def _rate_beside(postgres: ThrowawayPostgres, ballast: dict[str, str] | None) -> float:
-    """The daemon is held while rows go in, after its janitor's first run, so that finished rows stay in the queue."""
-    rates = []
+@contextlib.contextmanager
+def _held_daemon(postgres: ThrowawayPostgres, rows: int, ballast: dict[str, str]) -> Iterator[Callable[[], float]]:
+    """Gives a function that lets it run for a while and returns the rate. Its janitor has been, so stays away."""
     with Sink() as sink, Notifyd(postgres, sink) as notifyd, notifyd.idle() as daemon:
-        daemon.send_signal(signal.SIGSTOP)
-        try:
-            notifyd.insert(MILLION if ballast else 0, **ballast or {})
-            notifyd.fill(RUNS * SAMPLE)
-            notifyd.settle()
-        finally:
+
+        def rate() -> float:
             daemon.send_signal(signal.SIGCONT)
-        rates = [sink.rate(SAMPLE, after=run * SAMPLE) for run in range(RUNS)]
-    return median(rates)
+            result = sink.rate(SAMPLE, after=len(sink.arrivals) + 100)
+            daemon.send_signal(signal.SIGSTOP)
+            return result
+
+        daemon.send_signal(signal.SIGSTOP)
+        notifyd.insert(rows, **ballast)
+        notifyd.fill((RUNS + 1) * SAMPLE)
+        notifyd.settle()
+        yield rate
 
 
 def janitor(postgres: ThrowawayPostgres) -> Results:
@@ -92,12 +97,12 @@ def janitor(postgres: ThrowawayPostgres) -> Results:
         with Sink() as sink, Notifyd(postgres, sink) as notifyd:
             notifyd.insert(rows, **_SENT)
             notifyd.settle()
-            alone = rows / _archiving_time(notifyd)
+            alone = rows / _archiving_time(notifyd, rows)
         with Sink() as sink, Notifyd(postgres, sink) as notifyd:
             notifyd.insert(rows, **_SENT)
             notifyd.fill(50_000)
             notifyd.settle()
-            beside_a_drain = rows / _archiving_time(notifyd, up_to=rows)
+            beside_a_drain = rows / _archiving_time(notifyd, rows)
             longest_gap = max(later - earlier for (earlier, _), (later, _) in itertools.pairwise(sink.arrivals))
             runs.append((alone, beside_a_drain, sink.rate(len(sink.arrivals)), longest_gap))
     alone, beside_a_drain, mails, longest_gap = map(median, zip(*runs, strict=True))
@@ -108,8 +113,7 @@ def janitor(postgres: ThrowawayPostgres) -> Results:
     )
 
 
-def _archiving_time(notifyd: Notifyd, *, up_to: int | None = None) -> float:
-    last = up_to or notifyd.value("SELECT max(id) FROM notifyd.queue")
+def _archiving_time(notifyd: Notifyd, last: int) -> float:
     with notifyd.running():
         while not notifyd.value(f"SELECT count(*) FROM notifyd.audit WHERE id = {last}"):
             time.sleep(0.05)

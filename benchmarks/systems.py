@@ -28,14 +28,13 @@ class System:
 
     def __init__(self, postgres: ThrowawayPostgres, sink: Sink) -> None:
         self._postgres = postgres
-        self.url = postgres.url("bench")
+        self._name = f"bench{sink.port}"
+        self.url = postgres.url(self._name)
         # A developer's own settings could point at a real relay.
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith("NOTIFY")}
 
     def __enter__(self) -> Self:
-        with psycopg.connect(self._postgres.url(), autocommit=True) as server:
-            server.execute("DROP DATABASE IF EXISTS bench WITH (FORCE)")
-            server.execute("CREATE DATABASE bench")
+        self._on_the_server(f"CREATE DATABASE {self._name}")
         self.database = psycopg.connect(self.url, autocommit=True)
         self._directory = tempfile.TemporaryDirectory()
         self.log = Path(self._directory.name, "log")
@@ -44,6 +43,11 @@ class System:
     def __exit__(self, *_: object) -> None:
         self.database.close()
         self._directory.cleanup()
+        self._on_the_server(f"DROP DATABASE {self._name} WITH (FORCE)")
+
+    def _on_the_server(self, statement: str) -> None:
+        with psycopg.connect(self._postgres.url(), autocommit=True) as server:
+            server.execute(statement)
 
     def fill(self, count: int) -> None:
         raise NotImplementedError
@@ -58,7 +62,7 @@ class System:
             raise RuntimeError(result.stderr)
 
     @contextlib.contextmanager
-    def running(self, *, ended_by: signal.Signals = signal.SIGKILL) -> Iterator[Process]:
+    def running(self) -> Iterator[Process]:
         with self.log.open("a") as log:
             process = subprocess.Popen(
                 self.worker, env=self.environment, cwd=self._directory.name, stderr=log, process_group=0
@@ -66,7 +70,7 @@ class System:
         try:
             yield process
         finally:
-            os.killpg(process.pid, ended_by)
+            os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
 
@@ -134,7 +138,7 @@ class Notifyd(System):
     @contextlib.contextmanager
     def idle(self) -> Iterator[Process]:
         """A daemon that is listening, and whose jobs have had their first run."""
-        with self.running(ended_by=signal.SIGTERM) as daemon:
+        with self.running() as daemon:
             while not self.value(_HAS_COME_TO_REST):
                 if daemon.poll() is not None:
                     raise RuntimeError(self.log.read_text())
@@ -144,7 +148,7 @@ class Notifyd(System):
 
 _HAS_COME_TO_REST = """
     SELECT bool_or(query = 'LISTEN notifyd') AND bool_and(state = 'idle' AND state_change < now() - interval '0.5 s')
-    FROM pg_stat_activity WHERE application_name = 'notifyd'
+    FROM pg_stat_activity WHERE application_name = 'notifyd' AND datname = current_database()
 """
 
 

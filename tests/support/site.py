@@ -20,7 +20,9 @@ NOTIFYD = str(Path(sys.executable).with_name("notifyd"))
 
 
 def environment(**extra):
-    return {name: value for name, value in os.environ.items() if not name.startswith(("NOTIFY", "PG"))} | extra
+    # Without bytecode, each of the suite's many processes would compile the package anew.
+    left_out = ("NOTIFY", "PG", "PYTHONDONTWRITEBYTECODE")
+    return {name: value for name, value in os.environ.items() if not name.startswith(left_out)} | extra
 
 
 def to_toml(value):
