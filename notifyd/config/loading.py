@@ -3,7 +3,9 @@
 import codecs
 import difflib
 import os
+import re
 import tomllib
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -54,9 +56,11 @@ def _gather(path: Path) -> Toml:
     if path == DEFAULT_PATH and "database" in environment and not os.path.lexists(path):
         return environment
     try:
-        return _overridden(tomllib.loads(_read_text(path)), environment)
+        return _overridden(tomllib.loads(text := _read_text(path)), environment)
     except tomllib.TOMLDecodeError as error:
-        raise SettingsError(path, f"not valid TOML: {error}") from None
+        pasted = re.search("[\u00a0\u201c\u201d\u2018\u2019]", text)  # by a web page or a word processor
+        hint = f"; the file has a {unicodedata.name(pasted[0]).lower()}, which may be the cause" if pasted else ""
+        raise SettingsError(path, f"not valid TOML: {error}{hint}") from None
     except ValueError as error:
         raise SettingsError(path, f"can't read the settings file: {error}") from None
 

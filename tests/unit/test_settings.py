@@ -89,6 +89,8 @@ def test_an_escaped_password(load):
         (MINIMAL + "[smtp.oauth2]\nclient_secrt = 'hunter2'", "smtp.oauth2.client_secrt: unknown key; did you mean"),
         (MINIMAL + "lease = 3", "smtp.lease: unknown key; did you mean processor.lease?"),
         (MINIMAL + "password = hunter2", "not valid TOML: Invalid value (at line 7"),
+        (MINIMAL + "port =\u00a0587", "the file has a no-break space"),
+        (MINIMAL + "password = “hunter2”", "the file has a left double quotation mark"),
         (MINIMAL.encode() + b"# gr\xfc\xdf", "line 7 is not UTF-8"),
         ("", "database.url: is required (or url_file); mail.sender: is required; smtp.host: is required"),
         (MINIMAL + "port = 70000", "smtp.port: must be less than or equal to 65535"),
