@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from urllib.parse import quote
 
 from notifyd.addresses import Mailbox
-from notifyd.mail.content import LINE_BREAK, InvalidMail
+from notifyd.mail.content import LINE_BREAK, InvalidMail, mailboxes
 
 MAX_LINE = 998
 MAX_HEADER_BYTES = 100_000  # Postfix cuts a header short at 102,400
@@ -20,6 +20,10 @@ _WORD = re.compile(r" *[^ ]+")
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9'_-]+(?: [A-Za-z0-9'_-]+)*")
 # Programs read these, and don't decode them.
 _LITERAL = re.compile(r"list-.*|references|in-reply-to|(?:content|resent)-(?!description).*", re.IGNORECASE)
+_OF_ADDRESSES = re.compile(
+    r"sender|resent-(?:from|sender|to|cc)|(?:disposition-notification|return-receipt|errors|mail-\w+)-to",
+    re.IGNORECASE,
+)
 
 
 def literal(name: str, value: str) -> str:
@@ -49,6 +53,10 @@ def text(name: str, value: str) -> str:
 
 
 def custom(name: str, value: str) -> str:
+    if _OF_ADDRESSES.fullmatch(name) and not value.isascii():
+        if not (header := addresses(name, mailboxes(name, value), ascii_only=False)).isascii():
+            raise InvalidMail(f"the {name} header takes only addresses that are ASCII before the @")
+        return header
     if not _LITERAL.fullmatch(name):
         return text(name, value)
     value = _within_limit(name, value).replace("\t", " ").strip()
@@ -59,8 +67,8 @@ def custom(name: str, value: str) -> str:
     return literal(name, value)
 
 
-def addresses(name: str, mailboxes: list[Mailbox], *, ascii_only: bool) -> str:
-    entries = [_mailbox(mailbox, ascii_only) for mailbox in mailboxes]
+def addresses(name: str, people: list[Mailbox], *, ascii_only: bool) -> str:
+    entries = [_mailbox(mailbox, ascii_only) for mailbox in people]
     line = f"{name}: {', '.join(entries)}"
     if len(line) > _FOLD_AT:
         line = f"{name}: " + ",\r\n ".join(entries)

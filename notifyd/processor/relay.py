@@ -20,10 +20,10 @@ _FEW_SUSPECTS = 2
 
 
 class Relay:
-    def __init__(self, settings: RelaySettings, *, longest_pause: float) -> None:
+    def __init__(self, settings: RelaySettings, *, longest_pause: float, is_fallback: bool) -> None:
         self.settings = settings
         self.name = settings.name
-        self.dialer = Dialer(settings)
+        self.dialer = Dialer(settings, is_fallback=is_fallback)
         self.outage: str | None = None
         self.has_news = False
         """Whether `outage` has been set or cleared since it was last stored."""
@@ -42,6 +42,10 @@ class Relay:
     def is_usable(self) -> bool:
         """Up; or down, and due for one row to try it."""
         return not self.outage or (self._prober is None and not self.paused_for())
+
+    def may_be_down_for_its_rows(self) -> bool:
+        """The outage showed inside transactions, so other rows might go through."""
+        return bool(self.outage and self._suspects)
 
     def paused_for(self) -> float:
         return max(0, self._paused_until - time.monotonic())

@@ -1,5 +1,6 @@
 """The processor: claims due rows for the senders until none is left."""
 
+import itertools
 import threading
 import time
 from collections import Counter
@@ -27,10 +28,14 @@ class Processor:
         self._maybe_due = threading.Event()
         self._stirred = threading.Event()
         self._poll_at = 0.0
+        self._alternately = itertools.cycle([True, False])
         self._claims = Claims(database, lease=settings.processor.lease, max_age=settings.retry.max_age)
         self._ledger = Ledger(database, self._claims, settings, on_settled=self._stirred.set)
         self._recorder = Recorder(database, self._ledger, settings.retry, on_requeued=self.wake)
-        self._relays = [Relay(each, longest_pause=settings.processor.interval) for each in settings.smtp.relays]
+        self._relays = [
+            Relay(each, longest_pause=settings.processor.interval, is_fallback=each is not settings.smtp)
+            for each in settings.smtp.relays
+        ]
         self._line = Line(self._relays, on_room=self._on_room)
         preparer = Preparer(settings, self._claims, self._recorder)
         self._senders = [
@@ -99,7 +104,11 @@ class Processor:
 
     def _claim(self, room: int) -> bool:
         self._maybe_due.clear()
-        rows = self._claims.claim(room)
+        relay = self._line.preferred_relay()
+        if relay and relay.may_be_down_for_its_rows():
+            rows = self._claims.claim_probe(newest=next(self._alternately))
+        else:
+            rows = self._claims.claim(room)
         if len(rows) == room:
             self._maybe_due.set()
         if rows:

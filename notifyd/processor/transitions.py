@@ -65,8 +65,11 @@ def next_recipients(row: Row, everyone: list[str]) -> list[str]:
     if not row.recipient_status:
         return everyone
     row = row._replace(recipient_status=_standings(row, everyone))
-    owed = row.owed()
-    return [each for each in owed if row.recipient_status[each]["status"] == "pending"] or owed
+    pending = [each for each in row.owed() if row.recipient_status[each]["status"] == "pending"]
+    answered = [each for each in row.owed() if row.recipient_status[each]["status"] != "pending"]
+    # A relay's fault over one recipient can keep a try open for days, and the others must not wait for that.
+    held_open = any(row.recipient_status[each].get("fault") == Fate.RELAY for each in pending)
+    return pending + answered if held_open or not pending else pending
 
 
 def handed_over(row: Row, relay: str, stamp: Stamp, everyone: list[str], accepted: list[str]) -> Change:
@@ -86,11 +89,14 @@ def tried(row: Row, this: Try, retry: RetrySettings) -> Change | None:
         return _accepted_late(row, attempt, outcomes["sent"]) if attempt and "sent" in outcomes else None
 
     standings = _standings(row, this.everyone)
+    if not _any_pending(standings):  # a new try, which may take several transactions to reach all who are owed
+        for address in row._replace(recipient_status=standings).owed():
+            standings[address] = standings[address] | {"status": "pending"}
     for address in this.verdicts:
         standings[address] = _standing(standings[address], this, address)
     uncertain = "uncertain" in outcomes
     # The try goes on, at no further cost, while some recipients have had no answer.
-    try_is_over = uncertain or all(each["status"] != "pending" for each in standings.values())
+    try_is_over = uncertain or not _any_pending(standings)
     row = row._replace(
         message_id=this.stamp.message_id,
         date_header=this.stamp.date,
@@ -188,6 +194,10 @@ def _standings(row: Row, everyone: list[str]) -> dict[str, Standing]:
         elif known[address].get("may_have_it"):
             standings[address] = {"status": "rejected", "may_have_it": True, "reply": "no longer a recipient"}
     return standings
+
+
+def _any_pending(standings: dict[str, Standing]) -> bool:
+    return any(each["status"] == "pending" for each in standings.values())
 
 
 def _standing(before: Standing, this: Try, address: str) -> Standing:

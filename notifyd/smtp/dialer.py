@@ -25,8 +25,9 @@ class RelayUnavailable(Exception):
 
 
 class Dialer:
-    def __init__(self, settings: RelaySettings) -> None:
+    def __init__(self, settings: RelaySettings, *, is_fallback: bool = False) -> None:
         self._settings = settings
+        self._is_fallback = is_fallback
         self._tokens = settings.oauth2 and Tokens(settings.oauth2, settings.timeout)
 
     def dial(self) -> Session:
@@ -37,7 +38,7 @@ class Dialer:
             extensions = self._greet(wire)
             if settings.username:
                 self._log_in(wire, settings.username, extensions.get("AUTH", "").split())
-            return Session(wire, extensions, settings)
+            return Session(wire, extensions, settings, is_fallback=self._is_fallback)
         except (LineLost, TokenError, RelayUnavailable) as error:
             if wire:
                 wire.close()

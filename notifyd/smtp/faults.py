@@ -54,8 +54,8 @@ def _words(*patterns: str) -> re.Pattern[str]:
 
 
 _ENHANCED_CODE = re.compile(r"#?[245]\.(\d{1,3}\.\d{1,3})\b")
-# Relays quote addresses and links, and a word in one of those means nothing.
-_QUOTED = re.compile(r"<[^>]*>|\S+@\S+|https?://\S+")
+# A word in a quoted address or link means nothing, nor does what Postfix puts before any refusal of RCPT.
+_NOISE = re.compile(r"<[^>]*>|\S+@\S+|https?://\S+|Recipient address rejected:")
 
 _TOO_MANY_RECIPIENTS = _words(r"too many (recipients|rcpt)", r"recipient (limit|count)", r"max\w* .{0,20}recipients")
 _PER_PERIOD = _words(r"\b(daily|hourly|day|hour|minute|rate)\b")
@@ -64,7 +64,7 @@ _THROTTLING = _words(
     r"throttl",
     r"rate.?limit|\brate\b.{0,20}exceeded|sending rate|unusual rate|too fast|slow down",
     r"(daily|hourly|sending|submission|message|relay|account|sender).{0,30}quota",
-    r"(daily|hourly|sending|relay).{0,30}limit|limit.{0,40}per (day|hour|minute)|limited to \d+ messages",
+    r"(daily|hourly|sending|relay).{0,30}limit|per (day|hour|minute|second)|limited to \d+ messages",
     r"too many (messages|e?mails|connections|concurrent|login)|concurren|credits|probation",
 )
 _LOGIN = _words(
@@ -76,12 +76,13 @@ _SETTINGS = _words(
     r"relay|auth|log.?in|sender|\bfrom\b|client host|\b(helo|ehlo|ip|spf|dkim|dmarc|rdns|ptr)\b",
     r"access denied|not (permitted|allowed|verified)|(block|black).?list|blocked|spamhaus|sandbox",
 )
+_SOME_LIMIT = _words(r"limit|quota|exceed|too many")
 _NO_SUCH_RECIPIENT = ("1.1", "1.2", "1.3", "1.6", "1.10")
 
 
 def judge(stage: Stage, reply: Reply) -> Fate:
     """What a reply means for those it concerns, when it isn't just leave to go on."""
-    code, text = reply.code, _QUOTED.sub("", reply.text)
+    code, text = reply.code, _NOISE.sub("", reply.text)
     enhanced = found[1] if (found := _ENHANCED_CODE.match(reply.text)) else ""
 
     if stage is Stage.CONNECT:
@@ -96,6 +97,8 @@ def judge(stage: Stage, reply: Reply) -> Fate:
             return Fate.EXCESS
         if enhanced in ("2.1", "2.2"):  # the recipient's own quota, which is not the account's
             return Fate.TEMPORARY if code < 500 else Fate.FINAL
+    if code >= 500 and enhanced in ("3.4", "2.3"):  # too large
+        return Fate.FINAL
     if _is_about_the_account(stage, code, enhanced, text):
         return Fate.RELAY
     if code == 421:
@@ -103,12 +106,13 @@ def judge(stage: Stage, reply: Reply) -> Fate:
     if code < 500:
         return Fate.TEMPORARY
 
-    if enhanced in ("3.4", "2.3") or (code == 552 and stage is not Stage.RCPT):
+    if code == 552 and stage is not Stage.RCPT:
         return Fate.FINAL
     if stage is Stage.RCPT and enhanced in _NO_SUCH_RECIPIENT and "sender" not in text.lower():
         return Fate.FINAL
     plain_refusal = code in (501, 550, 551, 552, 553) and enhanced in ("", "0.0", "1.0", "2.1", "5.0")
-    if stage is Stage.RCPT and plain_refusal and not _SETTINGS.search(text):
+    may_be_ours = _SETTINGS.search(text) or (_SOME_LIMIT.search(text) and not _THEIR_MAILBOX.search(text))
+    if stage is Stage.RCPT and plain_refusal and not may_be_ours:
         return Fate.FINAL
     if stage is Stage.DOT and enhanced.startswith("6."):
         return Fate.FINAL
@@ -116,11 +120,11 @@ def judge(stage: Stage, reply: Reply) -> Fate:
 
 
 def _is_about_the_account(stage: Stage, code: int, enhanced: str, text: str) -> bool:
-    if code in (432, 454, 530, 534, 535, 538) or (code == 452 and stage is Stage.MAIL):
+    if code in (432, 530, 534, 535, 538) or (code == 452 and stage is Stage.MAIL):
         return True
     if _ACCOUNT_CODES.match(enhanced) or _LOGIN.search(text):
         return True
-    if stage is Stage.RCPT and _THEIR_MAILBOX.search(text):
+    if (stage is Stage.RCPT or code == 552) and _THEIR_MAILBOX.search(text):
         return False
     if stage is not Stage.RCPT and (enhanced == "3.1" or (code, enhanced) == (554, "2.2")):
         return True  # the relay's disk, or Microsoft 365's Sent Items, is full

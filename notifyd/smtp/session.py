@@ -36,13 +36,15 @@ class _Refused(Exception):
 class Session:
     """Never raises for what the relay does: every failure comes back as a verdict on the recipients."""
 
-    def __init__(self, wire: Wire, extensions: dict[str, str], settings: RelaySettings) -> None:
+    def __init__(self, wire: Wire, extensions: dict[str, str], settings: RelaySettings, *, is_fallback: bool) -> None:
         self._wire = wire
         self._extensions = extensions
         self._settings = settings
         self._pipelining = "PIPELINING" in extensions
         size = extensions.get("SIZE", "")
         self._max_size = int(size) if size.isdecimal() else 0
+        # What a fallback can't take, the first relay may, once it is back.
+        self._if_unfit = Fate.TEMPORARY if is_fallback else Fate.FINAL
         self._announced: Envelope | None = None
         self._stage = Stage.MAIL
         self._in_data = False
@@ -118,11 +120,11 @@ class Session:
         """Refuse what the relay has said it can't take."""
         if 0 < self._max_size < len(envelope.data):
             reason = f"too large: {len(envelope.data):,} bytes, and the relay's SIZE limit is {self._max_size:,}"
-            return dict.fromkeys(envelope.recipients, Verdict(Fate.FINAL, reason))
+            return dict.fromkeys(envelope.recipients, Verdict(self._if_unfit, reason))
         if "SMTPUTF8" in self._extensions:
             return {}
         return {
-            recipient: Verdict(Fate.FINAL, f"{address} needs SMTPUTF8, which the relay doesn't offer")
+            recipient: Verdict(self._if_unfit, f"{address} needs SMTPUTF8, which the relay doesn't offer")
             for recipient in envelope.recipients
             for address in (recipient, envelope.return_path)
             if not address.isascii()

@@ -27,25 +27,37 @@ _PRIORITIES = f"""
     )
 """
 
-# Returns ids alone. A large result could stall on the way to a frozen daemon, with the rows still locked.
-_CLAIM = f"""{BY_INDEX}
-    WITH {_PRIORITIES},
-    claimed AS (
-        UPDATE notifyd.queue SET claim = %(claim)s::uuid
-        WHERE id = ANY(ARRAY(
-            SELECT id FROM priorities, LATERAL (
-                SELECT id FROM notifyd.queue WHERE {WAITING} AND priority = level AND due_at <= now()
-                ORDER BY due_at, id LIMIT %(limit)s FOR NO KEY UPDATE SKIP LOCKED
-            ) AS due LIMIT %(limit)s
-        ))
-        RETURNING id
-    ),
-    lease AS (
-        INSERT INTO notifyd.leases (claim, ends_at)
-        SELECT %(claim)s::uuid, now() + make_interval(secs => %(lease)s) FROM claimed LIMIT 1
-    )
-    SELECT array_agg(id) FROM claimed
+_DUE = f"notifyd.queue WHERE {WAITING} AND priority = level AND due_at <= now()"
+_FIRST_IN_LINE = f"""
+    SELECT id FROM priorities, LATERAL (
+        SELECT id FROM {_DUE} ORDER BY due_at, id LIMIT %(limit)s FOR NO KEY UPDATE SKIP LOCKED
+    ) AS due LIMIT %(limit)s
 """
+# Untried rows first. Bad rows tend to come together, so the newest is a good guess; but it can't be the only one.
+_LEAST_SUSPECT = f"""
+    SELECT id FROM notifyd.queue WHERE {WAITING} AND id = ANY(ARRAY(
+        SELECT id FROM priorities, LATERAL (
+            (SELECT id FROM {_DUE} ORDER BY due_at LIMIT 100)
+            UNION ALL (SELECT id FROM {_DUE} ORDER BY due_at DESC, id DESC LIMIT 100)
+        ) AS both_ends
+    ))
+    ORDER BY next_try_at NULLS FIRST, CASE WHEN %(newest)s THEN id END DESC, random()
+    LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
+"""
+
+
+def _claiming(chosen: str) -> str:
+    """Returns ids alone. A large result could stall on the way to a frozen daemon, with the rows still locked."""
+    return f"""{BY_INDEX}
+        WITH {_PRIORITIES},
+        claimed AS (UPDATE notifyd.queue SET claim = %(claim)s::uuid WHERE id = ANY(ARRAY({chosen})) RETURNING id),
+        lease AS (
+            INSERT INTO notifyd.leases (claim, ends_at)
+            SELECT %(claim)s::uuid, now() + make_interval(secs => %(lease)s) FROM claimed LIMIT 1
+        )
+        SELECT array_agg(id) FROM claimed
+    """
+
 
 _SMALL_ONLY = ", ".join(f"CASE WHEN size <= %(small)s THEN {sql} END AS {name}" for name, sql in CONTENT.items())
 
@@ -125,19 +137,11 @@ class Claims:
 
     def claim(self, limit: int) -> list[Claimed]:
         """Up to `limit` due rows, in the order in which they should go."""
-        values: dict[str, Any] = self._durations | {"claim": str(uuid.uuid4()), "limit": limit}
-        values["ids"] = self._database.value(_CLAIM, values)
-        if not values["ids"]:
-            return []
-        try:
-            found = self._database.execute(_LOAD_CLAIMED, values | {"small": SMALL_CONTENT})
-        except DatabaseDown:
-            raise
-        except DatabaseError:
-            # Some row's text can't be read. Loaded one at a time, only that row will suffer.
-            found = self._database.execute(_LOAD_CLAIMED, values | {"small": -1})
-        now = time.monotonic()
-        return [_to_claimed(each, now) for each in found]
+        return self._claim(_FIRST_IN_LINE, limit=limit)
+
+    def claim_probe(self, *, newest: bool) -> list[Claimed]:
+        """One due row with which to try a relay, when the rows first in line may be what makes it fail."""
+        return self._claim(_LEAST_SUSPECT, newest=newest)
 
     def load_content(self, row: Row) -> Columns | None:
         """None if the row has changed since it was claimed."""
@@ -160,6 +164,21 @@ class Claims:
     def seconds_until_due(self, own: Collection[str]) -> float:
         """Until a waiting row is due or another daemon's lease ends; a day at most."""
         return float(self._database.value(_NEXT_DUE, {"own": list(own)}))
+
+    def _claim(self, chosen: str, **values: Any) -> list[Claimed]:
+        values |= self._durations | {"claim": str(uuid.uuid4())}
+        values["ids"] = self._database.value(_claiming(chosen), values)
+        if not values["ids"]:
+            return []
+        try:
+            found = self._database.execute(_LOAD_CLAIMED, values | {"small": SMALL_CONTENT})
+        except DatabaseDown:
+            raise
+        except DatabaseError:
+            # Some row's text can't be read. Loaded one at a time, only that row will suffer.
+            found = self._database.execute(_LOAD_CLAIMED, values | {"small": -1})
+        now = time.monotonic()
+        return [_to_claimed(each, now) for each in found]
 
 
 def _to_claimed(found: Found, now: float) -> Claimed:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import select
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -108,14 +109,17 @@ class Database:
     def connection(self, timeout: float | None) -> Iterator[ImpatientConnection]:
         """In autocommit mode. Turns psycopg's errors into DatabaseError and DatabaseDown."""
         began = time.monotonic()
-        with self._lock:
-            connection = self._idle.pop() if self._idle else None
+        connection = self._take_idle()
         try:
             connection = connection or connect(self._url)
             connection.timeout = timeout
             yield connection
         except psycopg.Error as error:
             if connection and not connection.closed:
+                if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+                    # A standby, or a disk that was full. Only a new connection will find that this has changed.
+                    connection.close()
+                    self.close()
                 raise DatabaseError(f"the database refused: {explain(error)}") from None
             self.close()  # the idle connections are likely to be dead too
             self._note(began, failure=explain(error))
@@ -134,6 +138,17 @@ class Database:
             idle, self._idle = self._idle, []
         for connection in idle:
             connection.close()
+
+    def _take_idle(self) -> ImpatientConnection | None:
+        """Passes over those that the server has ended meanwhile, which is no outage."""
+        with self._lock:
+            while self._idle:
+                connection, poller = self._idle.pop(), select.poll()
+                poller.register(connection, select.POLLIN)
+                if not poller.poll(0):
+                    return connection
+                connection.close()
+        return None
 
     def _put_back(self, connection: ImpatientConnection) -> None:
         as_it_came = connection.autocommit and connection.pgconn.transaction_status == TransactionStatus.IDLE

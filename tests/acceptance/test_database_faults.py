@@ -114,7 +114,7 @@ def test_silent_on_the_wire(site, relay, gate, proxy):
 
 @pytest.mark.parametrize(
     "statement",
-    [b"FOR NO KEY UPDATE SKIP LOCKED\n            ) AS due", b'"hands_over":true', b'"status":"done"'],
+    [b"UPDATE notifyd.queue SET claim", b'"hands_over":true', b'"status":"done"'],
     ids=["claim", "hand-over", "record"],
 )
 def test_a_commit_whose_confirmation_is_lost_costs_nothing(site, relay, proxy, statement):
@@ -179,3 +179,16 @@ def test_everything_works_through_pgbouncer(site, relay, pooler_url):
     assert relay.received() == Counter(addresses)
     assert site.json("status")["outcomes"] == {"done": 500}
     assert {event["level"] for event in daemon.events()} == {"info"}
+
+
+def test_mail_flows_again_after_a_read_only_spell(site, postgres):
+    row_id, name = site.insert(), site.value("SELECT current_database()")
+    postgres.execute(f"ALTER DATABASE {name} SET default_transaction_read_only = on")
+    assert "read-only" in site.start().wait_for("job_failed")["error"]
+    postgres.execute(f"ALTER DATABASE {name} RESET default_transaction_read_only")
+    assert site.finished(row_id).status == "done"
+
+
+def test_an_idle_connection_that_the_server_has_ended_is_no_outage(site, database):
+    site.sql("SELECT pg_terminate_backend(%s, 10000)", database.value("SELECT pg_backend_pid()"))
+    assert database.value("SELECT 7") == 7

@@ -6,13 +6,9 @@ from collections import Counter
 
 import pytest
 
-from tests.support.relay import DROP, Relay
+from tests.support.relay import DROP
+from tests.support.site import assert_delivered_once_at_no_cost
 from tests.support.waiting import until
-
-
-def assert_delivered_once_at_no_cost(site, relay, addresses):
-    assert {(row.status, row.retries_left, row.uncertain_attempts) for row in site.drained()} == {("done", 29, 0)}
-    assert relay.received() == Counter(addresses)
 
 
 @pytest.mark.parametrize(
@@ -245,6 +241,33 @@ def test_a_row_that_always_makes_the_relay_drop_the_line_suffers_alone(site, rel
     assert relay.received() == Counter(addresses)
 
 
+@pytest.mark.parametrize("answer", [DROP, "450 4.7.1 Rate limit for this domain"], ids=["dropped", "throttled"])
+def test_many_urgent_rows_that_make_the_relay_fail_do_not_starve_the_rest(site, relay, answer):
+    site.configure(processor={"interval": "200ms"})
+    relay.on("RCPT", answer, to="poison@example.com")
+    for _ in range(8):
+        site.insert("poison@example.com", priority=1)
+    site.start().wait_for("relay_down")
+    assert [site.finished(site.insert()).status for _ in range(3)] == ["done"] * 3
+
+
+def test_a_retry_reaches_more_recipients_than_one_transaction_holds(site, relay):
+    site.configure(retry={"base_delay": 0})
+    relay.on("RCPT", "451 4.7.1 Greylisted", times=120)
+    addresses = [f"user{n}@example.com" for n in range(120)]
+    row_id = site.insert(", ".join(addresses), retries_left=2)
+    site.run_once()
+    assert (site.row(row_id).status, relay.received()) == ("done", Counter(addresses))
+
+
+def test_a_throttled_recipient_does_not_keep_a_deferred_one_waiting(site, relay):
+    relay.on("RCPT", "451 4.7.1 Greylisted", to="ana@example.com", times=1)
+    relay.on("RCPT", "450 4.7.1 Rate limit for this domain", to="bo@example.com")
+    site.insert("ana@example.com, bo@example.com")
+    site.start()
+    assert until(relay.received) == {"ana@example.com": 1}
+
+
 def test_a_relay_that_drops_the_line_for_every_row_costs_no_try(site, relay):
     site.configure(processor={"interval": "200ms"})
     relay.on("DATA", DROP)
@@ -254,58 +277,3 @@ def test_a_relay_that_drops_the_line_for_every_row_costs_no_try(site, relay):
     relay.behave()
     assert_delivered_once_at_no_cost(site, relay, addresses)
     assert len(daemon.events("relay_down")) == 1
-
-
-@pytest.mark.parametrize(("stage", "reply"), [("greeting", "421 Closed"), ("dot", "550 5.4.5 Daily quota exceeded")])
-def test_a_fallback_is_used_while_the_relay_is_down_and_left_when_it_returns(site, relay, stage, reply):
-    with Relay() as fallback:
-        site.configure(smtp={"fallback": [{"host": "127.0.0.1", "port": fallback.port, "security": "none"}]})
-        relay.on(stage, reply)
-        daemon = site.start()
-        addresses = site.insert_many(1)
-        site.drained()
-        addresses += site.insert_many(50)
-        assert_delivered_once_at_no_cost(site, fallback, addresses)
-
-        relay.behave()
-        until(lambda: site.finished(site.insert()) and relay.mails)
-        taken_by_fallback = len(fallback.mails)
-        site.insert_many(50)
-        site.drained()
-        assert len(fallback.mails) == taken_by_fallback
-        assert daemon.wait_for("relay_up")["relay"] == f"127.0.0.1:{relay.port}"
-
-
-def test_the_rate_limit_spans_connections_and_counts_recipients(site, relay):
-    site.configure(smtp={"rate_limit": "20/s", "connections": 4})
-    for n in range(11):
-        site.insert(f"a{n}@example.com, b{n}@example.com")
-    site.run_once()
-    elapsed = site.value("SELECT extract(epoch FROM max(handed_over_at) - min(created_at)) FROM notifyd.audit")
-    first_to_last = site.value(
-        "SELECT extract(epoch FROM max(handed_over_at) - min(handed_over_at)) FROM notifyd.audit"
-    )
-    assert len(relay.mails) == 11
-    assert elapsed > first_to_last > 0.75  # a second, less however late the first one was
-
-
-def test_urgent_mail_overtakes_a_throttled_backlog(site, relay):
-    site.configure(smtp={"rate_limit": "60/m"})
-    site.insert_many(500)
-    site.start()
-    until(lambda: relay.mails)
-    assert site.count("queue", "claim IS NOT NULL") <= 2
-    urgent = site.insert(priority=1)
-    gone_before = len(relay.mails)
-    site.finished(urgent)
-    assert [mail.recipients[0] for mail in relay.mails].index("ana@example.com") <= gone_before + 1
-
-
-@pytest.mark.parametrize("pipelining", [True, False])
-def test_connections_are_kept_for_their_share_of_mails(site, relay, pipelining):
-    site.configure(smtp={"connections": 1, "messages_per_connection": 25})
-    relay.extensions = ["PIPELINING"] * pipelining
-    addresses = site.insert_many(100)
-    site.run_once()
-    assert_delivered_once_at_no_cost(site, relay, addresses)
-    assert (relay.connections, bool(relay.chained)) == (4, pipelining)

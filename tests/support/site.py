@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import psycopg
@@ -31,6 +32,11 @@ def to_toml(value):
     if isinstance(value, list):
         return "[" + ", ".join(map(to_toml, value)) + "]"
     return json.dumps(value, ensure_ascii=False)
+
+
+def assert_delivered_once_at_no_cost(site, relay, addresses):
+    assert {(row.status, row.retries_left, row.uncertain_attempts) for row in site.drained()} == {("done", 29, 0)}
+    assert relay.received() == Counter(addresses)
 
 
 class Daemon:

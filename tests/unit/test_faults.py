@@ -12,7 +12,10 @@ MAIL    relay      451 Authentication failed: Maximum credits exceeded
 MAIL    relay      550 5.7.30 Basic authentication is not supported for Client Submission
 MAIL    relay      550 5.7.1 Daily SMTP relay limit exceeded for user
 RCPT    relay      530 5.7.0 Authentication required
-RCPT    relay      454 4.7.1 <ana@example.com>: Relay access denied
+RCPT    relay      550 Maximum number of messages per day exceeded
+RCPT    relay      550 Too many recipients per hour
+RCPT    relay      450 4.7.1 <ana@example.com>: Recipient address rejected: Rate limit exceeded
+RCPT    relay      554 5.7.1 <ana@example.com>: Recipient address rejected: Daily sending quota exceeded
 RCPT    relay      450 4.7.1 Error: too many messages, slow down
 RCPT    relay      550 Too many recipients this hour: hourly limit reached
 DATA    relay      550 5.4.5 Daily user sending limit exceeded
@@ -38,6 +41,7 @@ RCPT    temporary  450 4.2.0 <ratelimit@example.com>: Recipient address rejected
 RCPT    temporary  452 4.2.2 The email account that you tried to reach is over quota
 RCPT    temporary  450 4.2.1 The user you are trying to contact is receiving mail at a rate that prevents delivery
 RCPT    temporary  452 Try later
+RCPT    temporary  454 4.7.1 <ana@example.com>: Relay access denied
 DOT     temporary  451 4.3.0 Error: queue file write error
 RCPT    final      550 5.1.1 <ana@example.com>: Recipient address rejected: User unknown in relay recipient table
 RCPT    final      550 No such user here
@@ -46,9 +50,13 @@ RCPT    final      553 5.1.3 Bad recipient address syntax
 RCPT    final      552 5.2.2 Mailbox quota exceeded
 MAIL    final      552 5.3.4 Message size exceeds fixed limit
 DOT     final      552 Message too large
+DOT     final      552 5.3.4 Message exceeds relay size limit
+DOT     final      552 5.2.2 Message rejected: mailbox over quota
+RCPT    final      550 Mailbox size limit exceeded
 DOT     final      554 5.6.0 Malformed message
 RCPT    unclear    554 5.7.1 <ana@example.com>: Relay access denied
 RCPT    unclear    550 relay not permitted
+RCPT    unclear    550 Allowance exceeded
 RCPT    unclear    550 Sender verify failed
 RCPT    unclear    550 Please log in first
 RCPT    unclear    550 5.1.0 <shop@example.com>: Sender address rejected: User unknown

@@ -194,3 +194,11 @@ def test_a_raw_part_that_cannot_travel_is_encoded_afresh(encoding, content, asci
     mail = compose(raw=b"Subject: Hi\r\n" + raw, options={"ascii_only": ascii_only})
     leaves = [part.get_payload(decode=True) for part in parsed(mail).walk() if not part.is_multipart()]
     assert (leaves, mail.data.isascii(), parsed(mail)["Subject"]) == ([b"other"] * multipart + [content], True, "Hi")
+
+
+@pytest.mark.parametrize("name", ["Sender", "Resent-To", "Disposition-Notification-To"])
+def test_a_custom_address_header_keeps_its_address_readable(name):
+    mail = compose(headers={name: "Jörg <j@straße.example>"})
+    assert f"{name}: =?utf-8?b?SsO2cmc=?= <j@xn--strae-oqa.example>\r\n".encode() in mail.data
+    with pytest.raises(InvalidMail, match="ASCII before the @"):
+        compose(headers={name: "jörg@example.com"})

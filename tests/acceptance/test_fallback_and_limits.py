@@ -1,0 +1,71 @@
+"""Fallback relays, rate limits, and kept-open connections."""
+
+import pytest
+
+from tests.support.relay import Relay
+from tests.support.site import assert_delivered_once_at_no_cost
+from tests.support.waiting import until
+
+
+def test_what_a_fallback_cannot_take_waits_for_the_first_relay(site, relay):
+    with Relay(extensions=["SIZE 1000"]) as fallback:
+        site.configure(smtp={"fallback": [{"host": "127.0.0.1", "port": fallback.port, "security": "none"}]})
+        relay.on("greeting", "421 Closed")
+        site.insert(body_text="x" * 1000), site.insert("jörg@example.com")
+        site.start().wait_for("message_deferred", 2)
+        assert site.count("queue", "status = 'incomplete'") == 2
+
+
+@pytest.mark.parametrize(("stage", "reply"), [("greeting", "421 Closed"), ("dot", "550 5.4.5 Daily quota exceeded")])
+def test_a_fallback_is_used_while_the_relay_is_down_and_left_when_it_returns(site, relay, stage, reply):
+    with Relay() as fallback:
+        site.configure(smtp={"fallback": [{"host": "127.0.0.1", "port": fallback.port, "security": "none"}]})
+        relay.on(stage, reply)
+        daemon = site.start()
+        addresses = site.insert_many(1)
+        site.drained()
+        addresses += site.insert_many(50)
+        assert_delivered_once_at_no_cost(site, fallback, addresses)
+
+        relay.behave()
+        until(lambda: site.finished(site.insert()) and relay.mails)
+        taken_by_fallback = len(fallback.mails)
+        site.insert_many(50)
+        site.drained()
+        assert len(fallback.mails) == taken_by_fallback
+        assert daemon.wait_for("relay_up")["relay"] == f"127.0.0.1:{relay.port}"
+
+
+def test_the_rate_limit_spans_connections_and_counts_recipients(site, relay):
+    site.configure(smtp={"rate_limit": "20/s", "connections": 4})
+    for n in range(11):
+        site.insert(f"a{n}@example.com, b{n}@example.com")
+    site.run_once()
+    elapsed = site.value("SELECT extract(epoch FROM max(handed_over_at) - min(created_at)) FROM notifyd.audit")
+    first_to_last = site.value(
+        "SELECT extract(epoch FROM max(handed_over_at) - min(handed_over_at)) FROM notifyd.audit"
+    )
+    assert len(relay.mails) == 11
+    assert elapsed > first_to_last > 0.75  # a second, less however late the first one was
+
+
+def test_urgent_mail_overtakes_a_throttled_backlog(site, relay):
+    site.configure(smtp={"rate_limit": "60/m"})
+    site.insert_many(500)
+    site.start()
+    until(lambda: relay.mails)
+    assert site.count("queue", "claim IS NOT NULL") <= 2
+    urgent = site.insert(priority=1)
+    gone_before = len(relay.mails)
+    site.finished(urgent)
+    assert [mail.recipients[0] for mail in relay.mails].index("ana@example.com") <= gone_before + 1
+
+
+@pytest.mark.parametrize("pipelining", [True, False])
+def test_connections_are_kept_for_their_share_of_mails(site, relay, pipelining):
+    site.configure(smtp={"connections": 1, "messages_per_connection": 25})
+    relay.extensions = ["PIPELINING"] * pipelining
+    addresses = site.insert_many(100)
+    site.run_once()
+    assert_delivered_once_at_no_cost(site, relay, addresses)
+    assert (relay.connections, bool(relay.chained)) == (4, pipelining)
