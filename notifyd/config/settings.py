@@ -4,7 +4,6 @@ import ssl
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from dkim.crypto import UnparsableKeyError, parse_pem_private_key
 from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
@@ -119,6 +118,8 @@ class DkimSettings(Table):
     @field_validator("private_key")
     @classmethod
     def _is_rsa(cls, key: SecretStr) -> SecretStr:
+        from dkim.crypto import UnparsableKeyError, parse_pem_private_key  # slow to import, and seldom needed
+
         pem = "\n".join(key.get_secret_value().splitlines()) + "\n"
         try:
             parse_pem_private_key(pem.encode())

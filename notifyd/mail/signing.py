@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import dkim
-
 # RFC 8058 gives one-click unsubscribing only where the signature covers both List-Unsubscribe headers.
 _SIGNED = frozenset(
     [
@@ -28,6 +26,8 @@ def signature(message: bytes, sender_domain: str, keys: Sequence[SigningKey]) ->
     fitting = [key for key in keys if f".{sender_domain}".endswith(f".{key.domain}")]
     if not fitting:
         return b""
+    import dkim  # slow to import, and seldom needed
+
     key = max(fitting, key=lambda each: len(each.domain))
     signer = dkim.DKIM(message)
     names = [name.lower() for name, _ in signer.headers if name.lower() in _SIGNED]

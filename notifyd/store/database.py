@@ -108,8 +108,8 @@ class Database:
     @contextlib.contextmanager
     def connection(self, timeout: float | None) -> Iterator[ImpatientConnection]:
         """In autocommit mode. Turns psycopg's errors into DatabaseError and DatabaseDown."""
-        began = time.monotonic()
         connection = self._take_idle()
+        began = time.monotonic()
         try:
             connection = connection or connect(self._url)
             connection.timeout = timeout
@@ -140,7 +140,7 @@ class Database:
             connection.close()
 
     def _take_idle(self) -> ImpatientConnection | None:
-        """Passes over those that the server has ended meanwhile, which is no outage."""
+        """Passes over those that the server has ended meanwhile, which may have been an outage but isn't one now."""
         with self._lock:
             while self._idle:
                 connection, poller = self._idle.pop(), select.poll()
@@ -148,6 +148,7 @@ class Database:
                 if not poller.poll(0):
                     return connection
                 connection.close()
+                self._changed_at = time.monotonic()
         return None
 
     def _put_back(self, connection: ImpatientConnection) -> None:

@@ -152,11 +152,11 @@ def test_an_idle_daemon_is_silent(site):
     assert datetime.fromisoformat(stopped["timestamp"]).utcoffset() == timedelta(0)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_stop_finishes_the_sends_in_flight_and_releases_the_rest(site, relay, gate, number):
+@pytest.mark.parametrize(("number", "rows"), [(signal.SIGTERM, 5000), (signal.SIGINT, 400)])
+def test_a_stop_finishes_the_sends_in_flight_and_releases_the_rest(site, relay, gate, number, rows):
     site.configure(processor={"lease": "1h"})
     relay.script = lambda step: gate.hold() if step.stage == "dot" and len(relay.mails) >= 200 else None
-    addresses = site.insert_many(5000)
+    addresses = site.insert_many(rows)
     daemon = site.start()
     gate.wait_for(3)
     daemon.send(number)

@@ -85,6 +85,7 @@ def test_after_an_outage_the_owner_gets_a_lease_in_which_to_record(site, relay, 
         other_route.stop()
         gate.open()
         until(lambda: not site.count("leases", "ends_at > now()"))
+        other.wait_for("database_down")
         other_route.start()
         other.wait_for("database_up")
         site.let_time_pass(0.6)

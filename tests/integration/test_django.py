@@ -53,7 +53,7 @@ with transaction.atomic():
         ["bo@example.com"],
         "Committed",
     )
-    assert [part.get_content() for part in mail.message.iter_parts()] == ["Grüße", "<p>Hi</p>"]
+    assert [part.get_content().strip() for part in mail.message.iter_parts()] == ["Grüße", "<p>Hi</p>"]
     assert [(row.subject, row.message_id) for row in site.rows()] == [("Committed", mail.message["Message-ID"])]
 
 

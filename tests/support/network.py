@@ -36,11 +36,13 @@ class Server:
 
     def start(self):
         self._listener = socket.create_server(("127.0.0.1", self.port))
-        threading.Thread(target=self._accept, args=(self._listener,), daemon=True).start()
+        self._acceptor = threading.Thread(target=self._accept, args=(self._listener,), daemon=True)
+        self._acceptor.start()
 
     def stop(self):
         with contextlib.suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
+        self._acceptor.join()
         self._listener.close()
         self.drop_connections()
 
@@ -53,10 +55,10 @@ class Server:
         with contextlib.suppress(OSError):
             while True:
                 sock, _ = listener.accept()
+                self.sockets.add(sock)
                 threading.Thread(target=self._serve_and_close, args=(sock,), daemon=True).start()
 
     def _serve_and_close(self, sock):
-        self.sockets.add(sock)
         with sock, contextlib.suppress(OSError):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self.serve(sock)
