@@ -64,7 +64,9 @@ def kills(postgres: ThrowawayPostgres) -> Iterator[tuple[str, str]]:
                     sink.wait_for(len(sink.arrivals) + chance.randrange(100, 400))
                     time.sleep(chance.random() / 20)
             with system.running(), contextlib.suppress(TimeoutError):
-                sink.wait_for(100 * mails, patience=10)
+                # A system may put off rows that several kills have caught, so missing mail gets long to come.
+                while True:
+                    sink.wait_for(len(sink.arrivals) + 1, patience=10 if len(sink.copies()) == mails else 300)
             copies = sink.copies()
             result = f"{mails - len(copies)} lost, {copies.total() - len(copies)} repeated"
             if isinstance(system, Notifyd):

@@ -66,16 +66,8 @@ class ThrowawayPostgres:
             if owner := unprivileged():
                 for path in (self.directory, self.directory / "password"):
                     os.chown(path, owner["user"], owner["group"])
-            self._run(
-                *(
-                    "initdb",
-                    "--pgdata=data",
-                    "--username=postgres",
-                    "--pwfile=password",
-                    "--auth=scram-sha-256",
-                ),
-                *("--encoding=UTF8", "--no-locale", "--no-sync"),
-            )
+            login = ("--username=postgres", "--pwfile=password", "--auth=scram-sha-256")
+            self._run("initdb", "--pgdata=data", *login, "--encoding=UTF8", "--no-locale", "--no-sync")
             self.start()
         except BaseException:
             self.__exit__()
