@@ -177,7 +177,7 @@ def main():
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         site = stack.enter_context(contextlib.closing(Site(postgres.new_database(), relay.port, directory)))
         site.configure(
-            database={"url": site.url.replace(f":{postgres.port}/", f":{proxy.port}/")},
+            database={"url": proxy.reroute(site.url)},
             processor={"interval": "2s", "lease": LEASE},
             retry={"base_delay": "200ms", "max_delay": "2s"},
             janitor={"interval": "1s"},

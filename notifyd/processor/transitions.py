@@ -65,8 +65,9 @@ def next_recipients(row: Row, everyone: list[str]) -> list[str]:
     if not row.recipient_status:
         return everyone
     row = row._replace(recipient_status=_standings(row, everyone))
-    pending = [each for each in row.owed() if row.recipient_status[each]["status"] == "pending"]
-    answered = [each for each in row.owed() if row.recipient_status[each]["status"] != "pending"]
+    owed = row.owed()
+    pending = [each for each in owed if row.recipient_status[each]["status"] == "pending"]
+    answered = [each for each in owed if row.recipient_status[each]["status"] != "pending"]
     # A relay's fault over one recipient can keep a try open for days, and the others must not wait for that.
     held_open = any(row.recipient_status[each].get("fault") == Fate.RELAY for each in pending)
     return pending + answered if held_open or not pending else pending

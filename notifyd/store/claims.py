@@ -9,7 +9,7 @@ from typing import Any
 
 from notifyd.rows import Row
 from notifyd.store.database import BY_INDEX, Database, DatabaseDown, DatabaseError, Found
-from notifyd.store.fragments import CONTENT, CONTENT_SIZE, WAITING
+from notifyd.store.fragments import CONTENT, CONTENT_SIZE, MAY_HAVE_GONE, WAITING
 from notifyd.store.states import STATE, to_row
 
 SMALL_CONTENT = 64_000
@@ -68,8 +68,7 @@ _LOAD_CLAIMED = f"""{BY_INDEX}
         extract(epoch FROM now())::float AS now, extract(epoch FROM created_at)::float AS created,
         CASE WHEN idempotency_key IS NOT NULL THEN (
             SELECT min(id + 0) FROM notifyd.audit
-            WHERE idempotency_key = queue.idempotency_key AND id > coalesce(queue.retry_of, 0)
-                AND (status IN ('done', 'partial', 'uncertain') OR uncertain_attempts > 0)
+            WHERE idempotency_key = queue.idempotency_key AND id > coalesce(queue.retry_of, 0) AND {MAY_HAVE_GONE}
         ) END AS duplicate_of
     FROM notifyd.queue, LATERAL (SELECT {CONTENT_SIZE} AS size OFFSET 0) AS measured
     WHERE id = ANY(%(ids)s::bigint[]) AND claim::text = %(claim)s

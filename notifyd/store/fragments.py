@@ -4,6 +4,7 @@ LAST_ID = 2**63 - 1
 
 WAITING = "status = 'incomplete' AND retries_left > 0 AND claim IS NULL"
 FINISHED = "status <> 'incomplete' AND claim IS NULL"
+MAY_HAVE_GONE = "(status IN ('done', 'partial', 'uncertain') OR uncertain_attempts > 0)"
 ADDRESSEES = "notifyd.addressees(recipient, cc, bcc)"
 
 _PLAIN_CONTENT = ("recipient", "cc", "bcc", "reply_to", "sender", "subject", "body_text", "body_html", "raw")

@@ -1,6 +1,7 @@
 """The statements behind `notifyd retry`."""
 
 from notifyd.store.database import Database
+from notifyd.store.fragments import MAY_HAVE_GONE
 
 _MAKE_DUE = """
     UPDATE notifyd.queue SET send_after = LEAST(send_after, now()), next_try_at = LEAST(next_try_at, now())
@@ -11,12 +12,11 @@ _MAKE_DUE = """
     RETURNING id
 """
 
-_OBSTACLES = """
+_OBSTACLES = f"""
     SELECT purged_at IS NOT NULL AS purged,
         (SELECT min(id + 0) FROM notifyd.messages WHERE retry_of = old.id) AS retried_as,
         (SELECT min(id + 0) FROM notifyd.messages
-         WHERE idempotency_key = old.idempotency_key AND id > old.id
-            AND (archived_at IS NULL OR status IN ('done', 'partial', 'uncertain') OR uncertain_attempts > 0)
+         WHERE idempotency_key = old.idempotency_key AND id > old.id AND (archived_at IS NULL OR {MAY_HAVE_GONE})
         ) AS key_used_by
     FROM notifyd.messages AS old WHERE id = %(id)s
 """

@@ -26,7 +26,7 @@ def own_postgres(relay, tmp_path):
 @pytest.fixture
 def proxy(postgres, site):
     with Proxy(postgres.port) as proxy:
-        site.configure(database={"url": site.url.replace(f":{postgres.port}/", f":{proxy.port}/")})
+        site.configure(database={"url": proxy.reroute(site.url)})
         yield proxy
 
 
@@ -79,7 +79,7 @@ def test_after_an_outage_the_owner_gets_a_lease_in_which_to_record(site, relay, 
     owner = site.start()
     gate.wait_for()
     with Proxy(proxy.target_port) as other_route:
-        site.configure(database={"url": site.url.replace(f":{proxy.target_port}/", f":{other_route.port}/")})
+        site.configure(database={"url": other_route.reroute(site.url)})
         other = site.start()
         proxy.stop()
         other_route.stop()

@@ -74,6 +74,9 @@ class Proxy(Server):
         self.silent = False
         self.swallow_answer_to = None
 
+    def reroute(self, url):
+        return url.replace(f":{self.target_port}/", f":{self.port}/")
+
     def serve(self, client):
         dead = threading.Event()
         with socket.create_connection(("127.0.0.1", self.target_port)) as server:
