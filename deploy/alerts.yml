@@ -19,6 +19,14 @@ groups:
         labels: {severity: page}
         annotations: {summary: "The relay {{ $labels.relay }} is down. Run notifyd check."}
 
+      - alert: NotifydNothingIsAccepted
+        expr: >-
+          sum(increase(notifyd_attempts_total{outcome=~"deferred|uncertain"}[20m])) > 2
+          unless sum(increase(notifyd_attempts_total{outcome="sent"}[20m])) > 0
+        for: 5m
+        labels: {severity: page}
+        annotations: {summary: "Tries fail, and no mail has been accepted for 20 minutes. Run notifyd status."}
+
       - alert: NotifydDatabaseDown
         expr: notifyd_database_up == 0
         for: 5m

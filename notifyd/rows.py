@@ -4,6 +4,8 @@ from enum import StrEnum
 from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 MAX_ATTEMPTS = 50
+SLOW_DOT = 5
+"""After this many seconds, a hand-over counts as unanswered."""
 
 
 class Status(StrEnum):
@@ -17,16 +19,24 @@ class Status(StrEnum):
     DUPLICATE = "duplicate"
 
 
-class Standing(TypedDict):
+class Fault(TypedDict, total=False):
+    """The history of a failure that keeps coming, as evidence of whose fault it is."""
+
+    fault: str
+    """The relay, the stage and the codes."""
+    since: str
+    last: str
+    repeats: int
+    strikes: int
+
+
+class Standing(Fault):
     """Where one address stands: a value of `recipient_status`."""
 
     status: Literal["pending", "deferred", "uncertain", "sent", "rejected", "skipped"]
     reply: NotRequired[str]
     may_have_it: NotRequired[bool]
-    # A fault that can't be pinned on the row or on the relay until it repeats.
-    fault: NotRequired[str]
-    since: NotRequired[str]
-    repeats: NotRequired[int]
+    relay_failed: NotRequired[bool]
 
 
 class Attempt(TypedDict):
@@ -87,7 +97,7 @@ class Change(NamedTuple):
 
 
 def concluded(row: Row) -> Row:
-    """The row with its final status, if it has come to an end. That never claims less than may have happened."""
+    """The row with its final status, if it has come to an end. It never says unsent if it may have been sent."""
     standings = [each for each in row.recipient_status.values() if each["status"] != "skipped"]
     statuses = {each["status"] for each in standings}
     unfinished = row.status is Status.INCOMPLETE and bool(row.owed() or not standings)

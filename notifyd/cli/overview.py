@@ -15,7 +15,7 @@ from notifyd.cli.common import (
     duration,
     open_database,
 )
-from notifyd.rows import Status
+from notifyd.rows import SLOW_DOT, Status
 from notifyd.store import reports
 from notifyd.text import excerpt
 
@@ -32,6 +32,7 @@ def status(
     settings, database = open_database(config)
     report = reports.queue_figures(database) | reports.last_day(database)
     report["relays_down"] = current_outages(settings, database)
+    report["relays_slow"] = reports.unanswered_dots(database, for_at_least=SLOW_DOT)
     if json:
         output.as_json(report)
     else:
@@ -87,6 +88,10 @@ def _print_status(report: reports.Report) -> None:
                     f"{outage['relay']} since {output.moment(outage['since'])}: {outage['reason']}",
                 ]
                 for outage in report["relays_down"]
+            ),
+            *(
+                ["relay slow", f"{slow['relay']}: {slow['dots']} unanswered, for up to {output.span(slow['oldest_s'])}"]
+                for slow in report["relays_slow"]
             ),
         ]
     )

@@ -30,7 +30,7 @@ def run(
 ) -> None:
     """Run the daemon, until SIGTERM or SIGINT."""
     from notifyd.daemon.endpoint import MetricsServer
-    from notifyd.daemon.main import Daemon
+    from notifyd.daemon.main import Daemon, ThreadDied
 
     configure_logging(LogSettings())
     try:
@@ -43,9 +43,9 @@ def run(
             except OSError as error:
                 raise SettingsError(settings_path(config), f"metrics.listen: {error.strerror}") from None
         daemon.run_once() if once else daemon.run()
-    except (SettingsError, schema.SchemaError, DatabaseError) as error:
+    except (SettingsError, schema.SchemaError, DatabaseError, ThreadDied) as error:
         log.error("daemon_failed", error=str(error))
-        raise typer.Exit(FAILED if isinstance(error, DatabaseError) else MISCONFIGURED) from None
+        raise typer.Exit(FAILED if isinstance(error, DatabaseError | ThreadDied) else MISCONFIGURED) from None
 
 
 def demo(config: Annotated[str | None, typer.Option(hidden=True)] = None) -> None:

@@ -16,8 +16,13 @@ from notifyd.store import wakeups
 from notifyd.store.database import Database, DatabaseDown
 from notifyd.store.schema import require_current_schema
 
-_LOOK_ROUND_EVERY = 1
+_WATCH_EVERY = 1
+_GRACE_AFTER_A_CRASH = 3
 _SHORTEST_STATEMENT_TIMEOUT = 5
+
+
+class ThreadDied(Exception):
+    pass
 
 
 class Daemon:
@@ -26,16 +31,17 @@ class Daemon:
         # Half a lease, so that a record which met a silent server can be repeated before anyone takes over.
         timeout = max(settings.processor.lease / 2, _SHORTEST_STATEMENT_TIMEOUT)
         self.database = Database(settings.database.url, timeout=timeout)
-        self._processor = Processor(self.database, settings)
-        self._janitor = Janitor(self.database, settings)
         self._stopping = threading.Event()
+        self._dead_threads: list[str] = []
+        self._janitor = Janitor(self.database, settings)
+        self._processor = Processor(self.database, settings, self._thread_died)
         self._wedged: list[str] = []
         for number in (signal.SIGTERM, signal.SIGINT):
             # A handler may interrupt code that holds the event's own lock, so another thread sets it.
             signal.signal(number, lambda *_: threading.Thread(target=self._stop).start())
 
     def run_once(self) -> None:
-        """Each job once. Raises SchemaError and DatabaseError."""
+        """Each job once. Raises SchemaError, DatabaseError and ThreadDied."""
         require_current_schema(self.database)
         failures: list[Exception] = []
 
@@ -55,7 +61,7 @@ class Daemon:
             raise failures[0]
 
     def run(self) -> None:
-        """Until SIGTERM or SIGINT. Raises SchemaError, or DatabaseError if the schema may not be read."""
+        """Until SIGTERM or SIGINT. Raises SchemaError, ThreadDied, or DatabaseError if the schema may not be read."""
         processor = Job("processor", self._settings.processor.interval, self._process)
         janitor = Job("janitor", self._settings.janitor.interval, self._tidy)
         schedule = Schedule([processor, janitor])
@@ -69,12 +75,12 @@ class Daemon:
             janitor_interval_s=janitor.interval,
             relays=[relay.name for relay in self._settings.smtp.relays],
         )
-        while not checked and self._look_round():
+        while not checked and self._feed_watchdog_and_wait():
             checked = self._schema_is_checked()
         if checked:
             schedule.start()
             self._listen(processor)
-        while self._look_round():
+        while self._feed_watchdog_and_wait():
             schedule.follow_the_clock()
 
         schedule.stop()
@@ -105,7 +111,7 @@ class Daemon:
             return False
         return True
 
-    def _look_round(self) -> bool:
+    def _feed_watchdog_and_wait(self) -> bool:
         """Feed the watchdog unless a thread is wedged, and pause. False when it is time to stop."""
         wedged, watchdog = pulse.wedged(), systemd.watchdog_interval()
         if wedged and not self._wedged:
@@ -113,7 +119,12 @@ class Daemon:
         self._wedged = wedged
         if watchdog and not wedged:
             systemd.notify("WATCHDOG=1")
-        return not self._stopping.wait(min(_LOOK_ROUND_EVERY, watchdog or _LOOK_ROUND_EVERY))
+        return not self._stopping.wait(min(_WATCH_EVERY, watchdog or _WATCH_EVERY))
+
+    def _thread_died(self, name: str) -> None:
+        """Its rows would be held for ever. After an exit, their leases run out and a daemon takes them over."""
+        self._dead_threads.append(name)
+        self._stop()
 
     def _stop(self) -> None:
         self._processor.stop()
@@ -123,8 +134,11 @@ class Daemon:
     def _wind_down(self, processor: threading.Thread) -> None:
         """The janitor isn't waited for: each of its statements is all or nothing."""
         grace = self._settings.processor.shutdown_grace
+        grace = min(grace, _GRACE_AFTER_A_CRASH) if self._dead_threads else grace
         deadline = time.monotonic() + grace
         systemd.notify("STOPPING=1", f"EXTEND_TIMEOUT_USEC={int((grace + 10) * 1e6)}")
         if processor.is_alive():
             processor.join(grace)
         self._processor.close(max(0, deadline - time.monotonic()))
+        if self._dead_threads:
+            raise ThreadDied(f"a thread died: {', '.join(self._dead_threads)}")

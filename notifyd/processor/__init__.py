@@ -1,1 +1,1 @@
-"""The processor job. `run.py` claims rows, `sender.py` hands them over, and `ledger.py` commits each step."""
+"""The processor job. docs/architecture.md says which file decides what, and who owns which state."""

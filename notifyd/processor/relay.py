@@ -1,128 +1,71 @@
-"""How hard a relay may be used right now: its health, its connections and its rate limit."""
+"""All that is known about one relay, and how many sends it may start. Pure."""
 
-import math
-import threading
-import time
+from dataclasses import dataclass, field
 
-from notifyd import metrics
 from notifyd.config.settings import RelaySettings
-from notifyd.log import log
-from notifyd.rows import Row
-from notifyd.smtp.dialer import Dialer
+from notifyd.processor.blame import Blame
+from notifyd.processor.health import ROWS_FOR_OUTAGE, Health, State
+from notifyd.processor.pacing import Pacing
+from notifyd.rows import SLOW_DOT
 
-SOON = 0.25
-"""A row is claimed only if it can start within this many seconds."""
+# A send that takes longer is no longer waited for as evidence, so that it can't hold up an urgent row.
+_EVIDENCE_PATIENCE = 2
 
-_FIRST_PAUSE = 1
-_CROWDED_FOR = 15
-# While this few rows have failed, they may be the cause, and other rows must not be kept waiting long.
-_FEW_SUSPECTS = 2
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    """The place of one connection. Each has a sender."""
+
+    relay: "Relay" = field(repr=False)
+    is_connected: bool = False
+    busy_since: float | None = None
+    dot_sent_at: float | None = None
+    """Set only once the reply is late."""
 
 
 class Relay:
     def __init__(self, settings: RelaySettings, *, longest_pause: float, is_fallback: bool) -> None:
-        self.settings = settings
         self.name = settings.name
-        self.dialer = Dialer(settings, is_fallback=is_fallback)
-        self.outage: str | None = None
-        self.has_news = False
-        """Whether `outage` has been set or cleared since it was last stored."""
-        self.connected: set[object] = set()
-        self.busy: set[object] = set()
-        self._prober: object = None
-        self._longest_pause = longest_pause
-        self._lock = threading.Lock()
-        self._next_start = self._paused_until = self._crowded_until = self._failed_at = -math.inf
-        self._crowded_at = settings.connections
-        self._pause: float = 0
-        self._suspects: set[int] = set()
-        self._has_worked = False
-        metrics.relay_up.labels(self.name).set(1)
+        self.settings = settings
+        self.health = Health(longest_pause)
+        self.pacing = Pacing(connections=settings.connections, rate=settings.rate_limit, longest_pause=longest_pause)
+        self.blame = Blame(self.name, is_fallback=is_fallback)
+        self.slots = [Slot(self) for _ in range(settings.connections)]
+        self.is_slow = False
+        self.has_worked = False
 
-    def is_usable(self) -> bool:
-        """Up; or down, and due for one row to try it."""
-        return not self.outage or (self._prober is None and not self.paused_for())
+    @property
+    def probe_at(self) -> float:
+        return max(self.health.probe_at, self.pacing.next_start)
 
-    def may_be_down_for_its_rows(self) -> bool:
-        """The outage showed inside transactions, so other rows might go through."""
-        return bool(self.outage and self._suspects)
+    def busy_since(self) -> list[float]:
+        return [slot.busy_since for slot in self.slots if slot.busy_since is not None]
 
-    def paused_for(self) -> float:
-        return max(0, self._paused_until - time.monotonic())
+    def free_connections(self, now: float) -> int:
+        return max(0, self.pacing.connections(now) - len(self.busy_since()))
 
-    def paced_for(self) -> float:
-        return max(0, self._next_start - time.monotonic())
+    def openings(self, now: float) -> int:
+        """How many more sends its connections and its health allow."""
+        free, health = self.free_connections(now), self.health
+        if health.state is State.UP:
+            return free
+        awaited = [
+            since
+            for since in self.busy_since()
+            if (since >= health.since if health.state is State.UNREACHABLE else now - since < _EVIDENCE_PATIENCE)
+        ]
+        if health.state is State.SUSPECT:  # no more sends than it takes to find out
+            return max(0, min(free, ROWS_FOR_OUTAGE - len(health.failed_rows) - len(awaited)))
+        return min(free, int(now >= self.probe_at and not awaited))
 
-    def connection_limit(self) -> int:
-        return self._crowded_at if time.monotonic() < self._crowded_until else self.settings.connections
+    def occupy_slot(self, now: float) -> Slot:
+        """A new connection is opened only when the open ones are busy."""
+        slot = max((slot for slot in self.slots if slot.busy_since is None), key=lambda slot: slot.is_connected)
+        slot.busy_since, slot.is_connected = now, True
+        if self.health.has_outage and now >= self.probe_at:
+            self.health.probe_started(now)
+        return slot
 
-    def openings(self) -> int:
-        """How many more sends could start soon."""
-        free = 1 if self.outage else self.connection_limit() - len(self.busy)
-        if rate := self.settings.rate_limit:
-            free = min(free, math.floor((SOON - self.paced_for()) * rate) + 1)
-        return max(0, free)
-
-    def wait_for(self, row: Row) -> float:
-        """A row that the relay failed on waits out the pause and a little more, so that another row tries next."""
-        earlier = max((each.get("repeats", -1) + 1 for each in row.recipient_status.values()), default=0)
-        return max(min(_FIRST_PAUSE * 2.0 ** min(earlier, 32), self._longest_pause), self.paused_for() + 0.1)
-
-    def occupy(self, sender: object) -> None:
-        self.busy.add(sender)
-        self.connected.add(sender)
-        if self.outage:
-            self._prober = sender
-        self._next_start = max(self._next_start, time.monotonic())
-        self.charge(1)
-
-    def vacate(self, sender: object) -> None:
-        self.busy.discard(sender)
-        if self._prober is sender:
-            self._prober = None
-
-    def charge(self, recipients: int) -> None:
-        if self.settings.rate_limit:
-            with self._lock:
-                self._next_start += recipients / self.settings.rate_limit
-
-    def worked(self, *, began: float, took_mail: bool) -> None:
-        """A mere answer doesn't end an outage that showed inside a transaction, as a quota does."""
-        with self._lock:
-            if began < self._failed_at or (self._suspects and not took_mail):
-                return
-            if self.outage:
-                log.info("relay_up", relay=self.name)
-                metrics.relay_up.labels(self.name).set(1)
-                self._paused_until = self._crowded_until = -math.inf
-            was_down, self.outage = bool(self.outage), None
-            self.has_news |= was_down or not self._has_worked
-            self._has_worked, self._pause = True, 0
-            self._suspects.clear()
-
-    def failed(self, reason: str, *, began: float, row_id: int | None = None, broke_off: bool = False) -> None:
-        """`row_id` is the row whose transaction it was. The caller has hung up."""
-        with self._lock:
-            if self.outage and began < self._failed_at:
-                return
-            others = len(self.connected if row_id is None else self.connected & self.busy)
-            if others and not broke_off and not self.outage:
-                # It may allow fewer connections than are set. If it is down, the last one will find out.
-                self._crowded_at = others
-                self._crowded_until = time.monotonic() + min(_CROWDED_FOR, self._longest_pause)
-                log.debug("relay_crowded", relay=self.name, connections=others, error=reason)
-                return
-            first_mishap = broke_off and not self._suspects and not self.outage
-            if row_id is not None:
-                self._suspects.add(row_id)
-            if not first_mishap:
-                self._go_down(reason, gently=row_id is not None and len(self._suspects) <= _FEW_SUSPECTS)
-
-    def _go_down(self, reason: str, *, gently: bool) -> None:
-        self._pause = min(_FIRST_PAUSE if gently else max(_FIRST_PAUSE, 2 * self._pause), self._longest_pause)
-        self._failed_at = time.monotonic()
-        self._paused_until = self._failed_at + self._pause
-        if not self.outage:
-            log.error("relay_down", relay=self.name, error=reason)
-            metrics.relay_up.labels(self.name).set(0)
-        self.outage, self.has_news = reason, True
+    def is_held_by_slow_dots(self, now: float) -> bool:
+        late = [slot for slot in self.slots if slot.dot_sent_at is not None and now - slot.dot_sent_at >= SLOW_DOT]
+        return len(late) >= self.pacing.connections(now)

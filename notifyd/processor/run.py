@@ -1,19 +1,24 @@
-"""The processor: claims due rows for the senders until none is left."""
+"""The processor: sets its threads to work, and claims due rows for them until none is left."""
 
-import itertools
 import threading
 import time
 from collections import Counter
+from collections.abc import Callable
 
 from notifyd import metrics, pulse
 from notifyd.config.settings import Settings
+from notifyd.config.values import DAY
 from notifyd.log import log
-from notifyd.processor.ledger import Ledger
-from notifyd.processor.line import Line
-from notifyd.processor.outgoing import Preparer
+from notifyd.processor.connection import Connection
+from notifyd.processor.dispatcher import Dispatcher
+from notifyd.processor.driver import Driver
+from notifyd.processor.history import History
+from notifyd.processor.prepare import Preparer
 from notifyd.processor.recorder import Recorder
-from notifyd.processor.relay import SOON, Relay
 from notifyd.processor.sender import Sender
+from notifyd.processor.takeover import Takeover
+from notifyd.processor.writer import Writer
+from notifyd.smtp.dialer import Dialer
 from notifyd.store.claims import Claims
 from notifyd.store.database import Database
 from notifyd.store.relays import note_outage
@@ -23,114 +28,107 @@ _POLL = 0.25
 
 
 class Processor:
-    def __init__(self, database: Database, settings: Settings) -> None:
+    def __init__(self, database: Database, settings: Settings, on_thread_died: Callable[[str], None]) -> None:
         self._database = database
-        self._maybe_due = threading.Event()
-        self._stirred = threading.Event()
+        self._on_thread_died = on_thread_died
+        self._wake = threading.Event()
+        self._rows_may_be_due = threading.Event()
+        self._stopping = threading.Event()
         self._poll_at = 0.0
-        self._alternately = itertools.cycle([True, False])
         self._claims = Claims(database, lease=settings.processor.lease, max_age=settings.retry.max_age)
-        self._ledger = Ledger(database, self._claims, settings, on_settled=self._stirred.set)
-        self._recorder = Recorder(database, self._ledger, settings.retry, on_requeued=self.wake)
-        self._relays = [
-            Relay(each, longest_pause=settings.processor.interval, is_fallback=each is not settings.smtp)
-            for each in settings.smtp.relays
-        ]
-        self._line = Line(self._relays, on_room=self._on_room)
-        preparer = Preparer(settings, self._claims, self._recorder)
-        self._senders = [
-            Sender(relay, self._line, preparer, self._ledger, self._recorder)
-            for relay in self._relays
-            for _ in range(relay.settings.connections)
-        ]
-        for sender in self._senders:
-            sender.start()
+        self._writer = Writer(database, self._claims, settings, on_settled=self._wake.set)
+        self._recorder = Recorder(database, self._writer, settings.retry, on_requeued=self.wake)
+        self._takeover = Takeover(database, self._claims, self._recorder, settings)
+        dispatcher = Dispatcher(settings)
+        self._driver = Driver(dispatcher, self._recorder, wake_run=self._wake.set)
+
+        self._start_thread("writer", self._writer.run)
+        self._senders = []
+        preparer = Preparer(settings, self._claims)
+        return_path = (settings.mail.return_path or settings.mail.sender).address
+        for relay in dispatcher.route.relays:
+            dialer = Dialer(relay.settings)
+            history = History(database, relay.name, janitor_interval=settings.janitor.interval)
+            for slot in relay.slots:
+                connection = Connection(slot, dialer, history, self._driver, return_path)
+                sender = Sender(slot, connection, self._driver, preparer, self._writer)
+                self._senders.append(self._start_thread(f"sender for {relay.name}", sender.run))
 
     def run_once(self) -> Counter[str]:
         """Send until no row is due or no relay is up. Returns counts of the `message_*` events, by name."""
         try:
-            while not self._line.closed and self._step():
-                relay = self._line.preferred_relay()
-                until_paced_start = relay.paced_for() - SOON / 2 if relay else 0
-                self._stirred.wait(min(_POLL, until_paced_start) if until_paced_start > 0 else _POLL)
+            while not self._stopping.is_set() and self._step():
+                self._wake.wait(min(_POLL, self._driver.call(Dispatcher.seconds_until_tick)))
         finally:
-            self._release_stale(everything=True)
+            self._driver.call(Dispatcher.give_back_all)
         return self._recorder.take_counts()
 
     def wake(self) -> None:
         """Tell a run that is under way that there may be new rows."""
-        self._maybe_due.set()
-        self._stirred.set()
+        self._rows_may_be_due.set()
+        self._wake.set()
 
     def seconds_until_needed(self) -> float:
         """Until a run would find something to do, as far as is known now."""
-        due = self._claims.seconds_until_due(self._ledger.own_claims())
-        # A row that is due and wasn't claimed is locked, and looking again at once would spin.
-        return max(due or _POLL, min(relay.paused_for() for relay in self._relays))
+        sending = self._driver.call(Dispatcher.seconds_until_needed, self._claims.seconds_until_due())
+        soonest = min(sending, self._claims.seconds_until_a_lease_ends(self._writer.own_claims()), DAY)
+        # What is due and wasn't done is locked, and looking again at once would spin.
+        return soonest if soonest > 0 else _POLL
 
     def stop(self) -> None:
         """Start no further send."""
-        self._line.close()
-        self._stirred.set()
+        self._driver.call(Dispatcher.stop)
+        self._stopping.set()
+        self._wake.set()
 
     def close(self, grace: float) -> None:
         """After the last run: wait for the sends in flight, and hang up."""
         self.stop()
-        self._release_stale(everything=True)
-        if unfinished := self._ledger.close(grace):
+        if unfinished := self._writer.close(grace):
             log.warning("shutdown_incomplete", ids=unfinished[:100])
             return
+        for inbox in self._driver.inboxes.values():
+            inbox.put(None)
         for sender in self._senders:
             sender.join(1)
 
     def _step(self) -> bool:
         """False when the run is over."""
-        self._stirred.clear()
-        settled = self._ledger.is_settled()
-        self._release_stale()
-        self._store_outages()
+        self._wake.clear()
+        is_settled = self._driver.call(Dispatcher.is_idle) and self._writer.is_settled()
+        for relay, reason in self._driver.take_outage_notes().items():
+            note_outage(self._database, relay, reason)
         if time.monotonic() >= self._poll_at:
-            self._poll_at = time.monotonic() + _POLL
-            self._maybe_due.set()
-            self._recorder.take_over(self._claims.abandoned(self._ledger.own_claims()))
-            metrics.last_success.labels("processor").set_to_current_time()
+            self._poll()
+        if is_settled or self._rows_may_be_due.is_set():
+            self._rows_may_be_due.clear()
+            self._driver.call(Dispatcher.rows_may_be_due)
         pulse.beat()
 
-        if not (room := self._line.room()):
-            return not settled or self._is_only_held_back()
-        if settled or self._maybe_due.is_set():
-            return self._claim(room) or not settled
-        return True
+        self._driver.call(Dispatcher.tick)
+        if want := self._driver.call(Dispatcher.want):
+            rows = self._claims.claim(want)
+            self._writer.hold(rows)
+            self._driver.call(Dispatcher.claimed, want, rows)
+            is_settled = is_settled and not rows
+        if not is_settled or not self._driver.call(Dispatcher.is_idle):
+            return True
+        return self._driver.call(Dispatcher.is_held_back) and not self._claims.seconds_until_due()
 
-    def _claim(self, room: int) -> bool:
-        self._maybe_due.clear()
-        relay = self._line.preferred_relay()
-        if relay and relay.may_be_down_for_its_rows():
-            rows = self._claims.claim_probe(newest=next(self._alternately))
-        else:
-            rows = self._claims.claim(room)
-        if len(rows) == room:
-            self._maybe_due.set()
-        if rows:
-            self._ledger.hold(rows)
-            self._line.add(rows)
-        return bool(rows)
+    def _poll(self) -> None:
+        self._poll_at = time.monotonic() + _POLL
+        self._rows_may_be_due.set()
+        self._takeover.run(self._writer.own_claims())
+        metrics.last_success.labels("processor").set_to_current_time()
 
-    def _is_only_held_back(self) -> bool:
-        """Rows are due, and a relay will take them when its rate limit allows."""
-        usable = any(not relay.paused_for() for relay in self._relays)
-        return usable and not self._claims.seconds_until_due(self._ledger.own_claims())
+    def _start_thread(self, name: str, work: Callable[[], None]) -> threading.Thread:
+        def supervised() -> None:
+            try:
+                work()
+            except BaseException as error:
+                log.error("crashed", exc_info=error)
+                self._on_thread_died(name)
 
-    def _on_room(self) -> None:
-        if self._maybe_due.is_set():
-            self._stirred.set()
-
-    def _release_stale(self, *, everything: bool = False) -> None:
-        for claimed in self._line.remove_stale(everything=everything):
-            self._recorder.release(claimed)
-
-    def _store_outages(self) -> None:
-        for relay in self._relays:
-            if relay.has_news:
-                relay.has_news = False
-                note_outage(self._database, relay.name, relay.outage)
+        thread = threading.Thread(target=supervised, name=name, daemon=True)
+        thread.start()
+        return thread

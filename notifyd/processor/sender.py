@@ -1,169 +1,162 @@
-"""A thread with one connection to one relay. `_transact` is the hand-over."""
+"""One connection to one relay. It takes a mail, hands it over in `_transact`, and reports what it saw."""
 
-import threading
+import math
 import time
+from queue import Empty
 
 from notifyd import pulse
+from notifyd.claimed import Claimed
 from notifyd.log import log
 from notifyd.processor import transitions
-from notifyd.processor.ledger import Ledger
-from notifyd.processor.line import Line
-from notifyd.processor.outgoing import Outgoing, Preparer
-from notifyd.processor.recorder import Recorder
-from notifyd.processor.relay import Relay
+from notifyd.processor.actions import Check, Send
+from notifyd.processor.blame import Transaction
+from notifyd.processor.connection import Connection
+from notifyd.processor.dispatcher import Dispatcher, Result, Unreachable
+from notifyd.processor.driver import Driver
+from notifyd.processor.outcomes import Abandon, Defer, Refuse, Withdraw
+from notifyd.processor.prepare import Preparer, Ready
+from notifyd.processor.relay import Slot
+from notifyd.processor.writer import Writer
 from notifyd.smtp.dialer import RelayUnavailable
-from notifyd.smtp.faults import Fate, Verdict
+from notifyd.smtp.faults import Fate, Stage, Verdict
 from notifyd.smtp.session import Session, Verdicts
 
 _IDLE_CONNECTION_LIFE = 30
-_FOLLOWER_PATIENCE = 1
+_LATE_REPLY = 1
+# Giving a follower back costs the connection. So after a late reply, none is taken for this long.
+_NO_FOLLOWERS_FOR = 60
 
 
-class Sender(threading.Thread):
-    def __init__(self, relay: Relay, line: Line, preparer: Preparer, ledger: Ledger, recorder: Recorder) -> None:
-        super().__init__(name=f"sender for {relay.name}", daemon=True)
-        self._relay = relay
-        self._line = line
+class Sender:
+    def __init__(self, slot: Slot, connection: Connection, driver: Driver, preparer: Preparer, writer: Writer) -> None:
+        self._slot = slot
+        self._connection = connection
+        self._driver = driver
         self._preparer = preparer
-        self._ledger = ledger
-        self._recorder = recorder
-        self._session: Session | None = None
-        self._follower: Outgoing | None = None
+        self._writer = writer
+        self._follower: Ready | None = None
+        self._followers_from = self._dot_sent_at = -math.inf
 
     def run(self) -> None:
-        while not self._line.closed:
-            if claimed := self._line.take(self, self._relay, _IDLE_CONNECTION_LIFE):
-                with pulse.working():
-                    self._send_all(self._preparer.prepare(claimed))
-            if not (claimed and self._session and self._session.is_ready_for(None)):
-                self._hang_up()
-            if claimed:
-                self._line.step_back(self, self._relay)
-        self._hang_up()
+        """The thread's work, until it is told to stop."""
+        while work := self._wait_for_work():
+            with pulse.working():
+                if isinstance(work, Send):
+                    self._send_all(work.claimed)
+                else:
+                    began = time.monotonic()
+                    self._driver.call(Dispatcher.checked, self._slot, self._connection.check(), began)
+            self._driver.call(Dispatcher.freed, self._slot, self._connection.keep_if_usable())
+        self._connection.hang_up()
 
-    def _transact(self, session: Session, outgoing: Outgoing) -> Verdicts | None:
+    def _transact(self, session: Session, ready: Ready) -> Verdicts | None:
         """Steps 2 to 4 for a row that has been claimed (step 1). None if the row was withdrawn."""
-        claimed, mail, envelope = outgoing.claimed, outgoing.mail, outgoing.envelope
+        claimed, mail, envelope = ready.claimed, ready.mail, ready.envelope
 
         # 2. Everything but the final dot. Until that, the relay keeps nothing.
         refusals = session.offer(envelope)
         accepted = [address for address in envelope.recipients if address not in refusals]
         if not accepted:
             return refusals
-        self._pick_follower(session, outgoing)
+        if not refusals:  # else a control question follows the dot
+            self._take_follower(session, claimed)
 
         # 3. Commit the hand-over. Without that there is no dot, and hanging up discards the mail.
-        mark = transitions.handed_over(claimed.row, self._relay.name, mail.stamp, mail.recipients, accepted)
-        if not self._ledger.hand_over(claimed, mark):
+        mark = transitions.handed_over(claimed.row, self._slot.relay.name, mail.stamp, mail.recipients, accepted)
+        if not self._writer.hand_over(claimed, mark):
             session.close()
             return None
 
-        # 4. The dot, and the reply, for the caller to record.
-        if not (verdict := session.objection()):
-            session.send_dot(then=self._follower.envelope if self._follower else None)
-            if self._follower and not session.answers_within(_FOLLOWER_PATIENCE):
-                self._release_follower()
-            verdict = session.read_verdict()
+        # 4. The dot, and the reply, for the caller to report.
+        verdict = session.objection() or self._send_dot(session)
         return refusals | dict.fromkeys(accepted, verdict)
 
-    def _send_all(self, outgoing: Outgoing | None) -> None:
-        """This mail and each follower in turn."""
-        self._relay.charge((len(outgoing.envelope.recipients) if outgoing else 0) - 1)
-        while outgoing:
-            began = time.monotonic()
+    def _send_dot(self, session: Session) -> Verdict:
+        self._dot_sent_at = time.monotonic()
+        session.send_dot(then=self._follower.envelope if self._follower else None)
+        if not session.answers_within(_LATE_REPLY):
+            self._followers_from = self._dot_sent_at + _NO_FOLLOWERS_FOR
+            self._give_back_follower()
+            self._driver.call(Dispatcher.dot_is_late, self._slot, self._dot_sent_at)
+        return session.read_verdict()
+
+    def _wait_for_work(self) -> Send | Check | None:
+        inbox = self._driver.inboxes[self._slot]
+        try:
+            return inbox.get(timeout=_IDLE_CONNECTION_LIFE)
+        except Empty:
+            self._connection.hang_up()
+            self._driver.call(Dispatcher.hung_up, self._slot)
+            return inbox.get()
+
+    def _send_all(self, first: Claimed) -> None:
+        """This row, and each follower in turn."""
+        ready, began = self._prepare(first), time.monotonic()
+        if self._slot.relay.pacing.is_limited:
+            self._driver.call(Dispatcher.prepared, self._slot, len(ready.envelope.recipients) if ready else 0)
+        while ready:
             try:
-                self._send(outgoing, began)
+                self._report(ready.claimed, self._send(ready), began)
             except RelayUnavailable as error:
-                self._hang_up()
-                self._relay.failed(str(error), began=began)
-                self._recorder.release(outgoing.claimed, error=f"relay {self._relay.name}: {error}")
+                self._report(ready.claimed, Unreachable(str(error)), began)
             except Exception as error:
-                log.error("row_failed", id=outgoing.claimed.row.id, exc_info=error)
-                self._hang_up()
-                self._recorder.abandon(outgoing.claimed)
-            if not self._session:
-                self._release_follower()
-            outgoing, self._follower = self._follower, None
+                log.error("row_failed", id=ready.claimed.row.id, exc_info=error)
+                self._connection.hang_up()
+                self._report(ready.claimed, Abandon(), began)
+            if not self._connection.is_open:
+                self._give_back_follower()
+            ready, self._follower, began = self._follower, None, self._dot_sent_at
 
-    def _send(self, outgoing: Outgoing, began: float) -> None:
-        if not (self._session and self._session.is_ready_for(outgoing.envelope)):
-            self._session = self._redial()
-        if not self._session.can_carry(outgoing.envelope):
-            if not (plain := self._preparer.prepare(outgoing.claimed, ascii_only=True)):
-                return
-            outgoing = plain
+    def _send(self, ready: Ready) -> Result:
+        session = self._connection.session_for(ready.envelope)
+        if not session.can_carry(ready.envelope):
+            plain = self._preparer.prepare(ready.claimed, ascii_only=True)
+            if isinstance(plain, Refuse):
+                return self._seen(ready, dict.fromkeys(ready.envelope.recipients, Verdict(Fate.UNFIT, plain.reason)))
+            if isinstance(plain, Defer):
+                return plain
+            ready = plain
 
-        was_used = self._session.transactions > 0
-        verdicts = self._transact(self._session, outgoing)
-        if verdicts and was_used and _relay_fault(verdicts) and not _dot_was_taken(verdicts):
-            # Relays end connections that are old or idle, and that says nothing about them or the row.
-            self._session = self._redial()
-            verdicts = self._transact(self._session, outgoing)
+        was_used = session.transactions > 0
+        verdicts = self._transact(session, ready)
+        if verdicts and was_used and not session.is_open and _may_be_the_connections_age(verdicts):
+            verdicts = self._transact(self._connection.session_for(ready.envelope), ready)
+        return Withdraw() if verdicts is None else self._seen(ready, verdicts)
 
-        if verdicts is None:
-            self._recorder.withdraw(outgoing.claimed)
-        else:
-            self._account_for(outgoing, verdicts, began)
-
-    def _account_for(self, outgoing: Outgoing, verdicts: Verdicts, began: float) -> None:
-        claimed, mail, relay = outgoing.claimed, outgoing.mail, self._relay
-        at = claimed.now()
-        blamed = self._recorder.blamed(claimed.row, relay.name, verdicts)
-        unblamed = {address: verdict for address, verdict in verdicts.items() if address not in blamed}
-        self._judge_relay(list(unblamed.values()), claimed.row.id, began)
-        failing_over = relay.outage and self._line.preferred_relay() not in (relay, None)
-        this = transitions.Try(
-            claim=claimed.claim,
-            relay=relay.name,
-            at=at,
-            stamp=mail.stamp,
-            everyone=mail.recipients,
-            verdicts=verdicts,
-            blamed=blamed,
-            relay_wait=relay.wait_for(claimed.row) if _relay_fault(unblamed) and not failing_over else 0,
+    def _seen(self, ready: Ready, verdicts: Verdicts) -> Transaction:
+        inquiry = self._connection.inquire(ready.envelope.return_path, verdicts)
+        at = ready.claimed.database_time(time.monotonic())
+        return Transaction(
+            at=at, stamp=ready.mail.stamp, everyone=ready.mail.recipients, verdicts=verdicts, inquiry=inquiry
         )
-        self._recorder.tried(claimed, this)
 
-    def _judge_relay(self, verdicts: list[Verdict], row_id: int, began: float) -> None:
-        took_mail = any(verdict.fate is Fate.SENT for verdict in verdicts)
-        trouble = [verdict for verdict in verdicts if verdict.fate in (Fate.RELAY, Fate.DROPPED, Fate.UNCERTAIN)]
-        if trouble and not took_mail:
-            self._hang_up()
-            fate, reason = trouble[0]
-            self._relay.failed(reason, began=began, row_id=row_id, broke_off=fate is not Fate.RELAY)
-        elif verdicts:
-            self._relay.worked(began=began, took_mail=took_mail)
+    def _prepare(self, claimed: Claimed) -> Ready | None:
+        """None if there is nothing to send, which has then been reported."""
+        if isinstance(prepared := self._preparer.prepare(claimed), Ready):
+            return prepared
+        self._report(claimed, prepared, time.monotonic())
+        return None
 
-    def _pick_follower(self, session: Session, current: Outgoing) -> None:
+    def _report(self, claimed: Claimed, result: Result, began: float) -> None:
+        self._driver.call(Dispatcher.finished, self._slot, claimed, result, began)
+
+    def _take_follower(self, session: Session, current: Claimed) -> None:
         """The next envelope can share a round trip with this dot.
 
         A relay that chokes on it may lose this mail's 250, so nothing follows a mail that can't be resent.
         """
-        if self._follower or not session.can_chain or not current.claimed.row.resend_if_uncertain:
-            return
-        if claimed := self._line.take_following(self._relay):
-            self._follower = self._preparer.prepare(claimed)
+        may_follow = session.can_chain and current.row.resend_if_uncertain and time.monotonic() >= self._followers_from
+        if may_follow and not self._follower and (claimed := self._driver.call(Dispatcher.follower, self._slot)):
+            self._follower = self._prepare(claimed)
 
-    def _release_follower(self) -> None:
+    def _give_back_follower(self) -> None:
         if self._follower:
-            self._recorder.release(self._follower.claimed)
+            self._report(self._follower.claimed, Defer(), -math.inf)
             self._follower = None
 
-    def _redial(self) -> Session:
-        if self._session:
-            self._session.close()
-        return self._relay.dialer.dial()
 
-    def _hang_up(self) -> None:
-        if self._session:
-            self._session.close()
-            self._session = None
-        self._relay.connected.discard(self)
-
-
-def _relay_fault(verdicts: Verdicts) -> bool:
-    return any(verdict.fate in (Fate.RELAY, Fate.DROPPED) for verdict in verdicts.values())
-
-
-def _dot_was_taken(verdicts: Verdicts) -> bool:
-    return any(verdict.fate in (Fate.SENT, Fate.UNCERTAIN) for verdict in verdicts.values())
+def _may_be_the_connections_age(verdicts: Verdicts) -> bool:
+    """Relays end connections that are old or idle, and that says nothing about them or the row."""
+    if any(each.fate in (Fate.SENT, Fate.UNCERTAIN) for each in verdicts.values()):
+        return False
+    return any(each.fate in (Fate.RELAY, Fate.DROPPED) or each.stage is Stage.MAIL for each in verdicts.values())

@@ -1,63 +1,24 @@
-"""What each event does to a row. Pure, so that the ledger can ask again when the row has changed meanwhile.
+"""What each event does to a row. Pure, so that the writer can ask again when the row has changed meanwhile.
 
 A function returns None when there is nothing to write, which is what makes a record safe to repeat.
 """
 
 import random
-from dataclasses import dataclass
 from datetime import datetime
 
 from notifyd.config.settings import RetrySettings
 from notifyd.mail.compose import Stamp
+from notifyd.processor.outcomes import Abandon, Defer, Outcome, Refuse, Try, Withdraw
 from notifyd.rows import MAX_ATTEMPTS, Attempt, Change, Row, Standing, Status, concluded
-from notifyd.smtp.faults import Fate, Verdict
+from notifyd.smtp.faults import Fate
 
 # A row whose claims keep being abandoned may be what kills the process. At this count it is set apart from
 # the rows that were claimed with it, and beyond it it spends tries.
 ABANDONED_CLAIMS_FORGIVEN = 3
 
+_WAIT_AFTER_WITHDRAWAL = 1
+
 UNRECORDED = "the daemon stopped, or lost the database, between the hand-over and the relay's reply"
-
-_UNANSWERED = (Fate.RELAY, Fate.DROPPED, Fate.EXCESS)
-_WATCHED_FOR_REPEATS = (Fate.RELAY, Fate.DROPPED, Fate.UNCLEAR)
-_OUTCOMES = {
-    Fate.SENT: "sent",
-    Fate.UNCERTAIN: "uncertain",
-    Fate.TEMPORARY: "deferred",
-    Fate.UNCLEAR: "deferred",
-    Fate.FINAL: "rejected",
-}
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Try:
-    """One SMTP transaction."""
-
-    claim: str
-    relay: str
-    at: datetime
-    stamp: Stamp
-    everyone: list[str]
-    """All of the row's recipients, whether or not they are in this transaction."""
-    verdicts: dict[str, Verdict]
-    blamed: frozenset[str] = frozenset()
-    """Whose fault has repeated although the relay took other mail."""
-    relay_wait: float = 0
-    """How long to stand aside after the relay's fault."""
-
-    def fate(self, address: str) -> Fate:
-        fate = self.verdicts[address].fate
-        if address in self.blamed:
-            return Fate.FINAL if fate is Fate.UNCLEAR else Fate.TEMPORARY
-        return fate
-
-    def outcomes(self) -> dict[str, list[str]]:
-        """The recipients by outcome, the weightiest first. Those who got no answer have none."""
-        grouped: dict[str, list[str]] = {outcome: [] for outcome in _OUTCOMES.values()}
-        for address in self.verdicts:
-            if outcome := _OUTCOMES.get(self.fate(address)):
-                grouped[outcome].append(address)
-        return {outcome: addresses for outcome, addresses in grouped.items() if addresses}
 
 
 def next_recipients(row: Row, everyone: list[str]) -> list[str]:
@@ -68,9 +29,9 @@ def next_recipients(row: Row, everyone: list[str]) -> list[str]:
     owed = row.owed()
     pending = [each for each in owed if row.recipient_status[each]["status"] == "pending"]
     answered = [each for each in owed if row.recipient_status[each]["status"] != "pending"]
-    # A relay's fault over one recipient can keep a try open for days, and the others must not wait for that.
-    held_open = any(row.recipient_status[each].get("fault") == Fate.RELAY for each in pending)
-    return pending + answered if held_open or not pending else pending
+    # Those at whom the relay failed go last, as they may end the connection again. They can keep the try open for
+    # days, so from then on the deferred recipients go with them.
+    return [each for each in pending if not row.recipient_status[each].get("relay_failed")] or pending + answered
 
 
 def handed_over(row: Row, relay: str, stamp: Stamp, everyone: list[str], accepted: list[str]) -> Change:
@@ -81,6 +42,22 @@ def handed_over(row: Row, relay: str, stamp: Stamp, everyone: list[str], accepte
         hand_over={"relay": relay, "recipients": accepted},
     )
     return Change(marked, hands_over=True)
+
+
+def ended(row: Row, claim: str, outcome: Outcome, at: datetime, retry: RetrySettings) -> Change | None:
+    match outcome:
+        case Try():
+            return tried(row, outcome, retry)
+        case Refuse(status, reason):
+            return refused(row, claim, status, reason)
+        case Defer(reason, spends_try=True):
+            return failed(row, claim, reason, retry)
+        case Defer(reason):
+            return released(row, claim, error=reason)
+        case Withdraw():
+            return released(row, claim, wait=_WAIT_AFTER_WITHDRAWAL)
+        case Abandon():
+            return abandoned(row, claim, at, retry)
 
 
 def tried(row: Row, this: Try, retry: RetrySettings) -> Change | None:
@@ -107,7 +84,7 @@ def tried(row: Row, this: Try, retry: RetrySettings) -> Change | None:
         abandoned_claims=0,
         last_error=_error(this, standings) or row.last_error,
     )
-    return _spend_try(row, retry) if try_is_over else _let_go(row, wait=this.relay_wait)
+    return _spend_try(row, retry) if try_is_over else _let_go(row, wait=this.wait)
 
 
 def released(row: Row, claim: str, *, error: str | None = None, wait: float = 0) -> Change | None:
@@ -122,7 +99,7 @@ def refused(row: Row, claim: str, status: Status, reason: str) -> Change | None:
     return _let_go(row._replace(status=status, last_error=reason))
 
 
-def failed(row: Row, claim: str, reason: str, retry: RetrySettings) -> Change | None:
+def failed(row: Row, claim: str, reason: str | None, retry: RetrySettings) -> Change | None:
     """Something unforeseen went wrong with this row before any dot was sent."""
     return _spend_try(row._replace(last_error=reason), retry) if row.claim == claim else None
 
@@ -136,7 +113,7 @@ def abandoned(row: Row, claim: str, at: datetime, retry: RetrySettings) -> Chang
         in_doubt: Standing = {"status": "uncertain", "may_have_it": True, "reply": UNRECORDED}
         standings = dict(row.recipient_status)
         for address in row.hand_over["recipients"]:
-            if standings[address]["status"] != "sent":
+            if address not in standings or standings[address]["status"] != "sent":
                 standings[address] = in_doubt
         attempt = Attempt(
             at=at.isoformat(),
@@ -202,19 +179,18 @@ def _any_pending(standings: dict[str, Standing]) -> bool:
 
 
 def _standing(before: Standing, this: Try, address: str) -> Standing:
-    fate, (fault, reason) = this.fate(address), this.verdicts[address]
+    fate, reason = this.verdicts[address].fate, this.verdicts[address].reason
     if before["status"] == "sent":
         return before
     if fate is Fate.SENT:
         return {"status": "sent", "reply": reason}
-    standing: Standing = {"status": "pending" if fate in _UNANSWERED else "deferred", "reply": reason}
+    standing: Standing = {"status": "deferred" if fate is Fate.TEMPORARY else "pending", "reply": reason}
     if fate in (Fate.FINAL, Fate.UNCERTAIN):
         standing["status"] = "rejected" if fate is Fate.FINAL else "uncertain"
-    elif fault in _WATCHED_FOR_REPEATS:
-        repeated = before.get("fault") == fault
-        standing["fault"] = fault.value
-        standing["since"] = before["since"] if repeated else this.at.isoformat()
-        standing["repeats"] = before["repeats"] + 1 if repeated else 0
+    elif address in this.faults:
+        standing = {**standing, **this.faults[address]}
+    if fate is Fate.RELAY:
+        standing["relay_failed"] = True
     if fate is Fate.UNCERTAIN or before.get("may_have_it"):
         standing["may_have_it"] = True
     return standing
@@ -233,8 +209,8 @@ def _with(attempts: list[Attempt], attempt: Attempt | None) -> list[Attempt]:
 
 def _error(this: Try, standings: dict[str, Standing]) -> str | None:
     """What went wrong in this transaction, or else why somebody was refused earlier."""
-    for address, (fate, reason) in this.verdicts.items():
-        if fate in (Fate.RELAY, Fate.DROPPED):
+    for address, (fate, reason, *_) in this.verdicts.items():
+        if fate is Fate.RELAY:
             return f"relay {this.relay}: {reason}"
         if fate not in (Fate.SENT, Fate.EXCESS):
             return f"{address}: {reason}" if len(this.everyone) > 1 else reason

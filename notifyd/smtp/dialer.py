@@ -11,7 +11,7 @@ from notifyd.config.values import is_loopback
 from notifyd.smtp.faults import Reply
 from notifyd.smtp.oauth import TokenError, Tokens
 from notifyd.smtp.session import Session
-from notifyd.smtp.wire import LineLost, Silence, Wire
+from notifyd.smtp.wire import ConnectionLost, Silence, Wire
 from notifyd.text import excerpt, redacted
 
 _USE_TLS = 'a port that speaks TLS from the start, as 465 does, needs security = "tls"'
@@ -25,9 +25,8 @@ class RelayUnavailable(Exception):
 
 
 class Dialer:
-    def __init__(self, settings: RelaySettings, *, is_fallback: bool = False) -> None:
+    def __init__(self, settings: RelaySettings) -> None:
         self._settings = settings
-        self._is_fallback = is_fallback
         self._tokens = settings.oauth2 and Tokens(settings.oauth2, settings.timeout)
 
     def dial(self) -> Session:
@@ -38,8 +37,8 @@ class Dialer:
             extensions = self._greet(wire)
             if settings.username:
                 self._log_in(wire, settings.username, extensions.get("AUTH", "").split())
-            return Session(wire, extensions, settings, is_fallback=self._is_fallback)
-        except (LineLost, TokenError, RelayUnavailable) as error:
+            return Session(wire, extensions, settings)
+        except (ConnectionLost, TokenError, RelayUnavailable) as error:
             if wire:
                 wire.close()
             hint = {(465, False): _USE_TLS, (587, True): _USE_STARTTLS}.get((settings.port, settings.security == "tls"))

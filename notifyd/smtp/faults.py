@@ -1,4 +1,4 @@
-"""Whose fault a reply is. The whole policy is in `judge`."""
+"""A first guess at what a reply means, from its code and words. `processor/blame.py` decides, by evidence."""
 
 import re
 from enum import StrEnum
@@ -35,18 +35,28 @@ class Fate(StrEnum):
     RELAY = "relay"
     """The relay's or the account's fault."""
     DROPPED = "dropped"
-    """The session broke off. The relay's fault, unless this row keeps causing it."""
+    """The connection ended before the dot was taken."""
     EXCESS = "excess"
     """Nobody's fault: the recipient belongs in a further transaction."""
     TEMPORARY = "temporary"
     UNCLEAR = "unclear"
-    """A 5xx that a wrong setting could cause. Temporary, unless the relay takes other mail meanwhile."""
+    """A 5xx that a wrong setting could cause."""
     FINAL = "final"
+    UNFIT = "unfit"
+    """This relay can't take this message: it is too large, malformed, or needs an extension."""
 
 
 class Verdict(NamedTuple):
     fate: Fate
     reason: str
+    stage: Stage | None = None
+    """None if the relay was never asked."""
+    codes: str = ""
+    """Such as "550 5.1.1". Unlike the words, these are the same each time that one cause strikes."""
+
+    @property
+    def is_5xx(self) -> bool:
+        return self.codes.startswith("5")
 
 
 def _words(*patterns: str) -> re.Pattern[str]:
@@ -65,25 +75,25 @@ _THROTTLING = _words(
     r"rate.?limit|\brate\b.{0,20}exceeded|sending rate|unusual rate|too fast|slow down",
     r"(daily|hourly|sending|submission|message|relay|account|sender).{0,30}quota",
     r"(daily|hourly|sending|relay).{0,30}limit|per (day|hour|minute|second)|limited to \d+ messages",
-    r"too many (messages|e?mails|connections|concurrent|login)|concurren|credits|probation",
+    r"too many (messages|e?mails|connections|concurrent|login)|concurren|\bcredits\b|probation",
 )
 _LOGIN = _words(
     r"authentication (is )?(required|failed|unsuccessful)",
     r"not authenticated|must authenticate|must issue a starttls",
 )
-_ACCOUNT_CODES = _words(r"4\.5$", r"7\.(8|9|30|57|139)$", r"2\.25[1345]$")
+_ACCOUNT_CODES = _words(r"4\.5$", r"7\.(8|30|57|139)$", r"2\.25[1345]$")
 _SETTINGS = _words(
     r"relay|auth|log.?in|sender|\bfrom\b|client host|\b(helo|ehlo|ip|spf|dkim|dmarc|rdns|ptr)\b",
     r"access denied|not (permitted|allowed|verified)|(block|black).?list|blocked|spamhaus|sandbox",
 )
 _SOME_LIMIT = _words(r"limit|quota|exceed|too many")
+_TOO_LARGE = ("3.4", "2.3")
 _NO_SUCH_RECIPIENT = ("1.1", "1.2", "1.3", "1.6", "1.10")
 
 
 def judge(stage: Stage, reply: Reply) -> Fate:
-    """What a reply means for those it concerns, when it isn't just leave to go on."""
-    code, text = reply.code, _NOISE.sub("", reply.text)
-    enhanced = found[1] if (found := _ENHANCED_CODE.match(reply.text)) else ""
+    """Classify an error or a final reply."""
+    code, text, enhanced = reply.code, _NOISE.sub("", reply.text), _enhanced_code(reply)
 
     if stage is Stage.CONNECT:
         return Fate.RELAY
@@ -91,14 +101,10 @@ def judge(stage: Stage, reply: Reply) -> Fate:
         return Fate.SENT
     if not 400 <= code < 600:
         return Fate.UNCERTAIN if stage is Stage.DOT else Fate.DROPPED
-
-    if stage is Stage.RCPT and code in (451, 452, 550, 552) and not _PER_PERIOD.search(text):
-        if enhanced == "5.3" or _TOO_MANY_RECIPIENTS.search(text):
-            return Fate.EXCESS
-        if enhanced in ("2.1", "2.2"):  # the recipient's own quota, which is not the account's
-            return Fate.TEMPORARY if code < 500 else Fate.FINAL
-    if code >= 500 and enhanced in ("3.4", "2.3"):  # too large
-        return Fate.FINAL
+    if code >= 500 and (enhanced in _TOO_LARGE or enhanced.startswith("6.")):
+        return Fate.UNFIT
+    if stage is Stage.RCPT and code != 421 and (fate := _about_the_recipient(code, enhanced, text)):
+        return fate
     if _is_about_the_account(stage, code, enhanced, text):
         return Fate.RELAY
     if code == 421:
@@ -106,17 +112,34 @@ def judge(stage: Stage, reply: Reply) -> Fate:
     if code < 500:
         return Fate.TEMPORARY
 
-    if code == 552 and stage is not Stage.RCPT:
-        return Fate.FINAL
-    if stage is Stage.RCPT and enhanced in _NO_SUCH_RECIPIENT and "sender" not in text.lower():
-        return Fate.FINAL
     plain_refusal = code in (501, 550, 551, 552, 553) and enhanced in ("", "0.0", "1.0", "2.1", "5.0")
     may_be_ours = _SETTINGS.search(text) or (_SOME_LIMIT.search(text) and not _THEIR_MAILBOX.search(text))
-    if stage is Stage.RCPT and plain_refusal and not may_be_ours:
+    return Fate.FINAL if stage is Stage.RCPT and plain_refusal and not may_be_ours else Fate.UNCLEAR
+
+
+def verdict(stage: Stage, reply: Reply) -> Verdict:
+    if not reply.code:
+        return Verdict(judge(stage, reply), f"{reply} (at {stage})", stage)
+    enhanced = _enhanced_code(reply)
+    codes = f"{reply.code} {reply.code // 100}.{enhanced}" if enhanced else str(reply.code)
+    return Verdict(judge(stage, reply), str(reply), stage, codes)
+
+
+def _enhanced_code(reply: Reply) -> str:
+    """Without its first digit, which only repeats the reply code's."""
+    return found[1] if (found := _ENHANCED_CODE.match(reply.text)) else ""
+
+
+def _about_the_recipient(code: int, enhanced: str, text: str) -> Fate | None:
+    if code >= 500 and enhanced in _NO_SUCH_RECIPIENT and "sender" not in text.lower():
         return Fate.FINAL
-    if stage is Stage.DOT and enhanced.startswith("6."):
-        return Fate.FINAL
-    return Fate.UNCLEAR
+    if code not in (451, 452, 550, 552) or _PER_PERIOD.search(text):
+        return None
+    if enhanced == "5.3" or _TOO_MANY_RECIPIENTS.search(text):
+        return Fate.EXCESS
+    if enhanced in ("2.1", "2.2"):  # the recipient's own quota, which is not the account's
+        return Fate.TEMPORARY if code < 500 else Fate.FINAL
+    return None
 
 
 def _is_about_the_account(stage: Stage, code: int, enhanced: str, text: str) -> bool:
@@ -129,7 +152,3 @@ def _is_about_the_account(stage: Stage, code: int, enhanced: str, text: str) -> 
     if stage is not Stage.RCPT and (enhanced == "3.1" or (code, enhanced) == (554, "2.2")):
         return True  # the relay's disk, or Microsoft 365's Sent Items, is full
     return bool(_THROTTLING.search(text)) or (stage in (Stage.MAIL, Stage.DATA) and "quota" in text.lower())
-
-
-def verdict(stage: Stage, reply: Reply) -> Verdict:
-    return Verdict(judge(stage, reply), str(reply) if reply.code else f"{reply} (at {stage})")

@@ -6,9 +6,12 @@ from functools import cached_property
 
 from notifyd.config.settings import RelaySettings
 from notifyd.smtp.faults import Fate, Reply, Stage, Verdict, verdict
-from notifyd.smtp.wire import LineLost, Wire
+from notifyd.smtp.wire import ConnectionLost, Wire
 
 MAX_RECIPIENTS = 50  # a transaction's: Amazon SES takes no more, and refuses the whole mail over it
+MAX_REFUSALS = 8  # since the last accepted mail: from 10 on Postfix pauses before each reply, and at 20 it hangs up
+
+_RESET = b"RSET\r\n"
 
 Verdicts = dict[str, Verdict]
 
@@ -36,18 +39,18 @@ class _Refused(Exception):
 class Session:
     """Never raises for what the relay does: every failure comes back as a verdict on the recipients."""
 
-    def __init__(self, wire: Wire, extensions: dict[str, str], settings: RelaySettings, *, is_fallback: bool) -> None:
+    def __init__(self, wire: Wire, extensions: dict[str, str], settings: RelaySettings) -> None:
         self._wire = wire
         self._extensions = extensions
         self._settings = settings
         self._pipelining = "PIPELINING" in extensions
         size = extensions.get("SIZE", "")
         self._max_size = int(size) if size.isdecimal() else 0
-        # What a fallback can't take, the first relay may, once it is back.
-        self._if_unfit = Fate.TEMPORARY if is_fallback else Fate.FINAL
         self._announced: Envelope | None = None
         self._stage = Stage.MAIL
+        self._recipient = ""
         self._in_data = False
+        self._refusals = 0
         self.transactions = 0
         self.is_open = True
 
@@ -58,8 +61,11 @@ class Session:
 
     def is_ready_for(self, envelope: Envelope | None) -> bool:
         """An envelope that was announced can't be taken back, except by hanging up."""
-        has_room = self.transactions < self._settings.messages_per_connection
-        return self.is_open and has_room and self._announced in (None, envelope)
+        if not self.is_open or self._announced:
+            return self.is_open and self._announced is envelope
+        has_room = self.transactions < self._settings.messages_per_connection and self._refusals < MAX_REFUSALS
+        # Whatever a relay says unasked, as Amazon SES does when idle, is a goodbye and concerns no mail.
+        return has_room and not self._wire.readable_within(0)
 
     def can_carry(self, envelope: Envelope) -> bool:
         return envelope.needs <= self._extensions.keys()
@@ -77,15 +83,41 @@ class Session:
             return verdicts
         except _Refused as refusal:
             reply = refusal.reply
-        except LineLost as lost:
+        except ConnectionLost as lost:
             reply = Reply(0, str(lost))
         failure = verdict(self._stage, reply)
         self.close()
+        if self._stage is Stage.RCPT and self._recipient not in verdicts:
+            # Only the recipient at whom it ended is under suspicion.
+            verdicts[self._recipient] = failure
+            failure = Verdict(Fate.EXCESS, "the connection ended at another recipient")
         return dict.fromkeys(recipients, failure) | verdicts
+
+    def ask(self, return_path: str, addresses: list[str]) -> list[Verdict | None]:
+        """Would the relay take mail for each of these? None means yes. There is no DATA, so nobody is mailed."""
+        mail, *rcpts, _ = self._commands(Envelope(return_path, addresses, b""), addresses)
+        answers: list[Verdict | None] = []
+        self._stage = Stage.MAIL
+        try:
+            if self._pipelining:
+                self._wire.write(b"".join([mail, *rcpts, _RESET]))
+            if not (reply := self._answer_to(mail)).ok:
+                raise _Refused(reply)
+            for address, rcpt in zip(addresses, rcpts, strict=True):
+                answers.append(self._answer_to_rcpt(address, rcpt))
+            if not (reply := self._answer_to(_RESET)).ok:
+                raise _Refused(reply)
+            return answers
+        except _Refused as refusal:
+            reply = refusal.reply
+        except ConnectionLost as lost:
+            reply = Reply(0, str(lost))
+        self.close()
+        return answers + [verdict(self._stage, reply)] * (len(addresses) - len(answers))
 
     def objection(self) -> Verdict | None:
         """Whatever the relay said or did instead of waiting for the dot. It then has certainly not taken the mail."""
-        if not self._wire.stirs_within(0):
+        if not self._wire.readable_within(0):
             return None
         failure = verdict(Stage.BODY, self._read())
         self.close()
@@ -96,22 +128,23 @@ class Session:
         if then and self.can_carry(then) and not self._screen(then):
             self._announced, commands = then, self._commands(then, then.recipients)
         self._in_data = False
-        with contextlib.suppress(LineLost):  # reading the reply will tell
+        with contextlib.suppress(ConnectionLost):  # reading the reply will tell
             self._wire.write(b"".join([b".\r\n", *commands]))
 
     def answers_within(self, seconds: float) -> bool:
-        return self._wire.stirs_within(min(seconds, self._settings.data_timeout))
+        return self._wire.readable_within(min(seconds, self._settings.data_timeout))
 
     def read_verdict(self) -> Verdict:
         result = verdict(Stage.DOT, self._read(self._settings.data_timeout))
         if result.fate in (Fate.UNCERTAIN, Fate.RELAY, Fate.DROPPED):
             self.close()
+        self._refusals = 0 if result.fate is Fate.SENT else self._refusals + 1
         return result
 
     def close(self) -> None:
         """A relay discards a mail that has had no dot. The answer to QUIT changes nothing, so isn't awaited."""
         if self.is_open and not self._in_data and not self._announced:
-            with contextlib.suppress(LineLost):
+            with contextlib.suppress(ConnectionLost):
                 self._wire.write(b"QUIT\r\n")
         self.is_open = False
         self._wire.close()
@@ -120,11 +153,11 @@ class Session:
         """Refuse what the relay has said it can't take."""
         if 0 < self._max_size < len(envelope.data):
             reason = f"too large: {len(envelope.data):,} bytes, and the relay's SIZE limit is {self._max_size:,}"
-            return dict.fromkeys(envelope.recipients, Verdict(self._if_unfit, reason))
+            return dict.fromkeys(envelope.recipients, Verdict(Fate.UNFIT, reason))
         if "SMTPUTF8" in self._extensions:
             return {}
         return {
-            recipient: Verdict(self._if_unfit, f"{address} needs SMTPUTF8, which the relay doesn't offer")
+            recipient: Verdict(Fate.UNFIT, f"{address} needs SMTPUTF8, which the relay doesn't offer")
             for recipient in envelope.recipients
             for address in (recipient, envelope.return_path)
             if not address.isascii()
@@ -132,7 +165,7 @@ class Session:
 
     def _commands(self, envelope: Envelope, recipients: list[str]) -> list[bytes]:
         mail = f"MAIL FROM:<{envelope.return_path}>"
-        if "SIZE" in self._extensions:
+        if "SIZE" in self._extensions and envelope.data:
             mail += f" SIZE={len(envelope.data)}"
         if "8BITMIME" in envelope.needs:
             mail += " BODY=8BITMIME"
@@ -151,15 +184,12 @@ class Session:
 
         if not (reply := self._answer_to(mail)).ok:
             raise _Refused(reply)
-        self._stage = Stage.RCPT
         for recipient, rcpt in zip(recipients, rcpts, strict=True):
-            if (reply := self._answer_to(rcpt)).code == 421:
-                raise _Refused(reply)
-            if not reply.ok:
-                verdicts[recipient] = verdict(Stage.RCPT, reply)
+            if refusal := self._answer_to_rcpt(recipient, rcpt):
+                verdicts[recipient] = refusal
         if all(each in verdicts for each in recipients):
             if all(verdicts[each].fate is Fate.EXCESS for each in recipients):  # a further transaction won't help
-                verdicts |= {each: Verdict(Fate.TEMPORARY, verdicts[each].reason) for each in recipients}
+                verdicts |= {each: verdicts[each]._replace(fate=Fate.TEMPORARY) for each in recipients}
             self._reset()
             return False
 
@@ -174,11 +204,20 @@ class Session:
             self._wire.write(command)
         return self._wire.read()
 
+    def _answer_to_rcpt(self, recipient: str, command: bytes) -> Verdict | None:
+        self._stage, self._recipient = Stage.RCPT, recipient
+        if (reply := self._answer_to(command)).ok:
+            return None
+        if reply.code == 421:
+            raise _Refused(reply)
+        self._refusals += 1
+        return verdict(Stage.RCPT, reply)
+
     def _reset(self) -> None:
         # A pipelined DATA may get its 354 although every recipient was refused.
         self._in_data = self._pipelining and self._wire.read().code == 354
         if not self._in_data:
-            self._wire.write(b"RSET\r\n")
+            self._wire.write(_RESET)
         if self._in_data or not self._wire.read().ok:
             self.close()
 
@@ -186,13 +225,13 @@ class Session:
         self._stage = Stage.BODY
         try:
             self._wire.write((b"." if data.startswith(b".") else b"") + data.replace(b"\n.", b"\n.."))
-        except LineLost:
-            if self._wire.stirs_within(0):  # it may have said why before hanging up
+        except ConnectionLost:
+            if self._wire.readable_within(0):  # it may have said why before hanging up
                 raise _Refused(self._wire.read()) from None
             raise
 
     def _read(self, timeout: float | None = None) -> Reply:
         try:
             return self._wire.read(timeout)
-        except LineLost as lost:
+        except ConnectionLost as lost:
             return Reply(0, str(lost))

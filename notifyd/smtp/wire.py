@@ -22,11 +22,11 @@ _REPLY_LINE = re.compile(rb"([2-5]\d\d)(?:([ -])(.*))?", re.DOTALL)
 Result = TypeVar("Result")
 
 
-class LineLost(Exception):
+class ConnectionLost(Exception):
     """The session is over, and the text says how."""
 
 
-class Silence(LineLost):
+class Silence(ConnectionLost):
     pass
 
 
@@ -43,7 +43,9 @@ class Wire:
             self.local_address: str = self._socket.getsockname()[0]
             self.peer_address: str = self._socket.getpeername()[0]
         except OSError as error:
-            raise LineLost(f"can't connect: {error.strerror or error}; check host, port and the firewall") from None
+            raise ConnectionLost(
+                f"can't connect: {error.strerror or error}; check host, port and the firewall"
+            ) from None
 
     def start_tls(self, context: ssl.SSLContext, host: str) -> None:
         """Raises OSError."""
@@ -59,7 +61,7 @@ class Wire:
         except TimeoutError:
             raise Silence(f"timed out: the relay read nothing for {self._timeout:g} s") from None
         except OSError as error:
-            raise LineLost(f"connection lost: {error.strerror or error}") from None
+            raise ConnectionLost(f"connection lost: {error.strerror or error}") from None
 
     def read(self, timeout: float | None = None) -> Reply:
         code, lines = self.read_lines(timeout)
@@ -81,18 +83,18 @@ class Wire:
             del self._unread[: end + 1]
             size += end + 1
             if not (parts := _REPLY_LINE.fullmatch(line)):
-                raise LineLost(f"not an SMTP reply: {excerpt(_decoded(line), 100)}")
+                raise ConnectionLost(f"not an SMTP reply: {excerpt(_decoded(line), 100)}")
             if len(lines) < _KEPT_LINES:
                 lines.append(_decoded(parts[3] or b""))
             if parts[2] != b"-":
                 return int(parts[1]), lines
-        raise LineLost(f"a reply of over {MAX_REPLY_BYTES:,} bytes")
+        raise ConnectionLost(f"a reply of over {MAX_REPLY_BYTES:,} bytes")
 
-    def stirs_within(self, seconds: float) -> bool:
+    def readable_within(self, seconds: float) -> bool:
         """Whether the relay speaks, or hangs up, in that time."""
         try:
             return bool(self._unread) or self._receive(seconds)
-        except LineLost:
+        except ConnectionLost:
             return True
 
     def close(self) -> None:
@@ -104,9 +106,9 @@ class Wire:
         except TimeoutError:
             return False
         except OSError as error:
-            raise LineLost(f"connection lost: {error.strerror or error}") from None
+            raise ConnectionLost(f"connection lost: {error.strerror or error}") from None
         if not data:
-            raise LineLost("the relay closed the connection")
+            raise ConnectionLost("the relay closed the connection")
         self._unread += data
         return True
 

@@ -1,20 +1,20 @@
 """Claiming due rows, keeping the claims' leases, and finding claims that were abandoned."""
 
+import math
+import random
 import time
 import uuid
 from collections.abc import Collection
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from notifyd.claimed import Claimed, Columns, Pick, Want
 from notifyd.rows import Row
 from notifyd.store.database import BY_INDEX, Database, DatabaseDown, DatabaseError, Found
 from notifyd.store.fragments import CONTENT, CONTENT_SIZE, MAY_HAVE_GONE, WAITING
 from notifyd.store.states import STATE, to_row
 
 SMALL_CONTENT = 64_000
-
-Columns = dict[str, Any]
 
 # Hops from each priority in use to the next, so that rows which aren't due yet are never scanned.
 _PRIORITIES = f"""
@@ -27,23 +27,41 @@ _PRIORITIES = f"""
     )
 """
 
-_DUE = f"notifyd.queue WHERE {WAITING} AND priority = level AND due_at <= now()"
-_FIRST_IN_LINE = f"""
-    SELECT id FROM priorities, LATERAL (
-        SELECT id FROM {_DUE} ORDER BY due_at, id LIMIT %(limit)s FOR NO KEY UPDATE SKIP LOCKED
-    ) AS due LIMIT %(limit)s
-"""
-# Untried rows first. Bad rows tend to come together, so the newest is a good guess; but it can't be the only one.
-_LEAST_SUSPECT = f"""
-    SELECT id FROM notifyd.queue WHERE {WAITING} AND id = ANY(ARRAY(
+_LOCKED = "FOR NO KEY UPDATE SKIP LOCKED"
+_UNTRIED = "last_error IS NULL"
+_NEW_AND_URGENT = "level > %(above_priority)s AND due_at > now() - make_interval(secs => %(due_within)s)"
+
+
+def _most_urgent(condition: str, order: str = "due_at, id") -> str:
+    return f"""
         SELECT id FROM priorities, LATERAL (
-            (SELECT id FROM {_DUE} ORDER BY due_at LIMIT 100)
-            UNION ALL (SELECT id FROM {_DUE} ORDER BY due_at DESC, id DESC LIMIT 100)
-        ) AS both_ends
-    ))
-    ORDER BY next_try_at NULLS FIRST, CASE WHEN %(newest)s THEN id END DESC, random()
-    LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
-"""
+            SELECT id FROM notifyd.queue WHERE {WAITING} AND priority = level AND due_at <= now() AND {condition}
+            ORDER BY {order} LIMIT %(limit)s {_LOCKED}
+        ) AS due LIMIT %(limit)s
+    """
+
+
+def _at_random(condition: str) -> str:
+    """Among the rows that follow a random id. To choose from all of them would cost as much as the queue is long."""
+    return f"""
+        SELECT id FROM notifyd.queue WHERE id = ANY(ARRAY(
+            SELECT id FROM notifyd.queue
+            WHERE id >= (SELECT min(id) + ((max(id) - min(id)) * %(chance)s)::bigint FROM notifyd.queue)
+            ORDER BY id LIMIT 1000
+        )) AND ({WAITING} AND due_at <= now() AND {condition}) IS TRUE
+        ORDER BY id LIMIT 1 {_LOCKED}
+    """
+
+
+# For each way to pick, the choices to try in turn.
+_ANY_PROBE = [_most_urgent(_UNTRIED), _at_random("true"), _most_urgent("true")]
+_CHOICES = {
+    Pick.IN_ORDER: [_most_urgent("true")],
+    Pick.OLDEST: _ANY_PROBE,
+    Pick.NEWEST: [_most_urgent(_UNTRIED, "due_at DESC, id DESC"), *_ANY_PROBE[1:]],
+    Pick.RANDOM: [_at_random(_UNTRIED), *_ANY_PROBE],
+    Pick.URGENT: [_most_urgent(f"{_UNTRIED} AND {_NEW_AND_URGENT}")],
+}
 
 
 def _claiming(chosen: str) -> str:
@@ -91,42 +109,22 @@ _ABANDONED = f"""{BY_INDEX}
     FROM notifyd.queue
     WHERE {_OTHERS} AND {_LEASE_END} <= now()
         AND pg_postmaster_start_time() <= now() - make_interval(secs => %(lease)s)
+        AND id <> ALL(%(except)s::bigint[])
     ORDER BY claim LIMIT 1000
 """
 _NEXT_DUE = f"""{BY_INDEX}
     WITH {_PRIORITIES}
-    SELECT extract(epoch FROM GREATEST(now(), LEAST(
-        now() + interval '1 day',
-        (SELECT min(due_at) FROM priorities, LATERAL (
-            SELECT due_at FROM notifyd.queue WHERE {WAITING} AND priority = level ORDER BY due_at LIMIT 1
-        ) AS earliest),
-        (SELECT min(ends_at) FROM (
-            SELECT {_LEASE_END} AS ends_at FROM notifyd.queue WHERE {_OTHERS} ORDER BY claim LIMIT 1000
-        ) AS held)
-    )) - now())::float
+    SELECT extract(epoch FROM LEAST(GREATEST(due_at, now()), now() + interval '1 day') - now())::float AS wait
+    FROM priorities, LATERAL (
+        SELECT due_at FROM notifyd.queue WHERE {WAITING} AND priority = level ORDER BY due_at LIMIT 1
+    ) AS earliest
+    ORDER BY wait LIMIT 1
 """
-
-
-@dataclass(slots=True, eq=False)
-class Claimed:
-    """A row that this daemon has claimed, with what it takes to send it."""
-
-    row: Row
-    claim: str
-    priority: int
-    size: int
-    content: Columns | None
-    """None for a large row, which is loaded only when its turn comes."""
-    is_retry: bool
-    duplicate_of: int | None
-    created: float
-    claimed_at: float
-    """On the monotonic clock."""
-    clock_offset: float
-
-    def now(self) -> datetime:
-        """The time by the database's clock, whatever the host's says."""
-        return datetime.fromtimestamp(time.monotonic() + self.clock_offset, UTC)
+_NEXT_LEASE_END = f"""{BY_INDEX}
+    SELECT extract(epoch FROM min(ends_at) - now())::float FROM (
+        SELECT {_LEASE_END} AS ends_at FROM notifyd.queue WHERE {_OTHERS} ORDER BY claim LIMIT 1000
+    ) AS held
+"""
 
 
 class Claims:
@@ -134,13 +132,13 @@ class Claims:
         self._database = database
         self._durations = {"lease": lease, "max_age": max_age}
 
-    def claim(self, limit: int) -> list[Claimed]:
-        """Up to `limit` due rows, in the order in which they should go."""
-        return self._claim(_FIRST_IN_LINE, limit=limit)
-
-    def claim_probe(self, *, newest: bool) -> list[Claimed]:
-        """One due row with which to try a relay, when the rows first in line may be what makes it fail."""
-        return self._claim(_LEAST_SUSPECT, newest=newest)
+    def claim(self, want: Want) -> list[Claimed]:
+        """Due rows, in the order in which they should go."""
+        values = want._asdict() | self._durations | {"claim": str(uuid.uuid4()), "chance": random.random()}
+        for chosen in _CHOICES[want.pick]:
+            if ids := self._database.value(_claiming(chosen), values):
+                return self._load(values | {"ids": ids})
+        return []
 
     def load_content(self, row: Row) -> Columns | None:
         """None if the row has changed since it was claimed."""
@@ -150,25 +148,21 @@ class Claims:
     def renew(self, claims: Collection[str]) -> None:
         self._database.execute(_RENEW, self._durations | {"claims": list(claims)})
 
-    def abandoned(self, own: Collection[str]) -> list[tuple[Row, datetime]]:
-        """Others' rows whose lease has run out, each with the time of its hand-over.
-
-        For one lease after an outage there are none: their owners must get the chance to record first.
-        """
-        if self._database.up_for() < self._durations["lease"]:
-            return []
-        found = self._database.execute(_ABANDONED, self._durations | {"own": list(own)})
+    def abandoned(self, own: Collection[str], *, but_not: Collection[int] = ()) -> list[tuple[Row, datetime]]:
+        """Others' rows whose lease has run out, each with the time of its hand-over."""
+        found = self._database.execute(_ABANDONED, self._durations | {"own": list(own), "except": list(but_not)})
         return [(to_row(each), datetime.fromtimestamp(each["at"], UTC)) for each in found]
 
-    def seconds_until_due(self, own: Collection[str]) -> float:
-        """Until a waiting row is due or another daemon's lease ends; a day at most."""
-        return float(self._database.value(_NEXT_DUE, {"own": list(own)}))
+    def seconds_until_due(self) -> float:
+        """Until a waiting row is due; a day at most."""
+        wait = self._database.value(_NEXT_DUE, {})
+        return math.inf if wait is None else float(wait)
 
-    def _claim(self, chosen: str, **values: Any) -> list[Claimed]:
-        values |= self._durations | {"claim": str(uuid.uuid4())}
-        values["ids"] = self._database.value(_claiming(chosen), values)
-        if not values["ids"]:
-            return []
+    def seconds_until_a_lease_ends(self, own: Collection[str]) -> float:
+        wait = self._database.value(_NEXT_LEASE_END, {"own": list(own)})
+        return math.inf if wait is None else float(wait)
+
+    def _load(self, values: dict[str, Any]) -> list[Claimed]:
         try:
             found = self._database.execute(_LOAD_CLAIMED, values | {"small": SMALL_CONTENT})
         except DatabaseDown:

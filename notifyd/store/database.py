@@ -1,4 +1,4 @@
-"""The line to PostgreSQL: statements with a deadline, errors with no data in them, one log line per outage."""
+"""The connection to PostgreSQL: statements with a deadline, errors with no data in them, one log line per outage."""
 
 import contextlib
 import math
@@ -88,7 +88,7 @@ class Database:
         self._idle: list[ImpatientConnection] = []
         self._lock = threading.Lock()
         self._down = False
-        self._changed_at = -math.inf
+        self._changed_at = self._dropped_at = -math.inf
 
     def execute(self, statement: str, values: Mapping[str, Any] | None = None, *, slow: bool = False) -> list[Found]:
         """Run and commit one statement."""
@@ -133,6 +133,10 @@ class Database:
         """Seconds since the last outage that this process saw."""
         return 0 if self._down else time.monotonic() - self._changed_at
 
+    def connected_for(self) -> float:
+        """Seconds since the server last ended an idle connection, which may have been an outage that nobody saw."""
+        return time.monotonic() - self._dropped_at
+
     def close(self) -> None:
         with self._lock:
             idle, self._idle = self._idle, []
@@ -140,7 +144,7 @@ class Database:
             connection.close()
 
     def _take_idle(self) -> ImpatientConnection | None:
-        """Passes over those that the server has ended meanwhile, which may have been an outage but isn't one now."""
+        """Passes over those that the server has ended meanwhile."""
         with self._lock:
             while self._idle:
                 connection, poller = self._idle.pop(), select.poll()
@@ -148,7 +152,7 @@ class Database:
                 if not poller.poll(0):
                     return connection
                 connection.close()
-                self._changed_at = time.monotonic()
+                self._dropped_at = time.monotonic()
         return None
 
     def _put_back(self, connection: ImpatientConnection) -> None:

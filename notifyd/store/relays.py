@@ -1,17 +1,25 @@
 """What the database knows about relays."""
 
-from notifyd.store.database import Database
+from notifyd.store.database import BY_INDEX, Database
 
-_TOOK_MAIL = """
-    SELECT EXISTS (
-        SELECT FROM notifyd.audit
-        WHERE finished_at > %(since)s::timestamptz AND handed_over_at > %(since)s::timestamptz
-            AND attempts @> jsonb_build_array(jsonb_build_object('relay', %(relay)s::text, 'outcome', 'sent'))
+Accepted = list[tuple[list[str], float]]
+
+_ACCEPTED_BY_RELAY = """
+    status IN ('done', 'partial') AND handed_over_at IS NOT NULL
+    AND attempts @> jsonb_build_array(jsonb_build_object('relay', %(relay)s::text, 'outcome', 'sent'))
+"""
+_ACCEPTED = f"""{BY_INDEX}
+    SELECT extract(epoch FROM handed_over_at)::float AS at,
+        ARRAY(SELECT key FROM jsonb_each(recipient_status) WHERE value ->> 'status' = 'sent' LIMIT 3) AS addresses
+    FROM (
+        (SELECT handed_over_at, recipient_status FROM notifyd.queue
+         WHERE status <> 'incomplete' AND claim IS NULL AND {_ACCEPTED_BY_RELAY} ORDER BY id DESC LIMIT 100)
         UNION ALL
-        SELECT FROM notifyd.queue
-        WHERE status <> 'incomplete' AND claim IS NULL AND handed_over_at > %(since)s::timestamptz
-            AND attempts @> jsonb_build_array(jsonb_build_object('relay', %(relay)s::text, 'outcome', 'sent'))
-    )
+        (SELECT handed_over_at, recipient_status FROM notifyd.audit
+         WHERE finished_at > coalesce(now() - make_interval(secs => %(within)s), '-infinity') AND {_ACCEPTED_BY_RELAY}
+         ORDER BY finished_at DESC LIMIT 100)
+    ) AS accepted
+    ORDER BY at
 """
 _NOTE_OUTAGE = """
     INSERT INTO notifyd.outages (relay, reason) VALUES (%(relay)s, %(reason)s)
@@ -20,8 +28,10 @@ _NOTE_OUTAGE = """
 _END_OUTAGE = "DELETE FROM notifyd.outages WHERE relay = %(relay)s"
 
 
-def took_mail_since(database: Database, relay: str, since: str) -> bool:
-    return bool(database.value(_TOOK_MAIL, {"relay": relay, "since": since}))
+def lately_accepted(database: Database, relay: str, *, within: float | None) -> Accepted:
+    """Who the relay last took mail for, and when, oldest first. `within` bounds the search of the audit table."""
+    found = database.execute(_ACCEPTED, {"relay": relay, "within": within}, slow=True)
+    return [(each["addresses"], each["at"]) for each in found]
 
 
 def note_outage(database: Database, relay: str, reason: str | None) -> None:

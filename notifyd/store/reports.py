@@ -42,6 +42,14 @@ _OUTAGES = """
     WHERE seen_at > now() - make_interval(secs => %(seen_within)s) ORDER BY relay
 """
 
+_UNANSWERED = """
+    SELECT hand_over ->> 'relay' AS relay, count(*) AS dots,
+        extract(epoch FROM now() - min(handed_over_at))::float AS oldest_s
+    FROM notifyd.queue JOIN notifyd.leases USING (claim)
+    WHERE hand_over IS NOT NULL AND ends_at > now() AND handed_over_at <= now() - make_interval(secs => %(for)s)
+    GROUP BY 1 ORDER BY 1
+"""
+
 _BRIEF = """
     id, status, substr(recipient, 1, 1000) AS recipient, substr(subject, 1, 1000) AS subject, created_at,
     finished_at, archived_at, retries_left, uncertain_attempts, last_error, message_id, retry_of
@@ -107,6 +115,10 @@ def last_day(database: Database) -> Report:
 
 def outages(database: Database, *, seen_within: float) -> list[Report]:
     return [row["outage"] for row in database.execute(_OUTAGES, {"seen_within": seen_within})]
+
+
+def unanswered_dots(database: Database, *, for_at_least: float) -> list[Report]:
+    return [dict(row) for row in database.execute(_UNANSWERED, {"for": for_at_least})]
 
 
 def newest(database: Database, wanted: Filter, limit: int) -> list[Report]:

@@ -4,12 +4,12 @@ Every change is a compare-and-swap on the row's version. Nothing is locked betwe
 frozen daemon holds up nobody, and whatever it writes on waking is refused if the row has moved on.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pydantic_core import to_json
 
 from notifyd.rows import Change, Row, Status
-from notifyd.store.database import Database, Found
+from notifyd.store.database import Database, DatabaseDown, DatabaseError, Found
 
 OVERDUE = """
     CASE WHEN expires_at <= now() THEN 'expires_at passed'
@@ -95,3 +95,19 @@ def write(database: Database, changes: Sequence[Change], *, slow: bool = False) 
             for written in database.execute(statement, values, slow=slow):
                 versions[written["position"]] = written["version"]
     return versions
+
+
+def write_each(
+    database: Database, changes: Sequence[Change], *, on_refusal: Callable[[Row, DatabaseError], None]
+) -> list[str | None]:
+    """As `write`. But a row whose write is refused, by an application's trigger for instance, stops no other."""
+    try:
+        return write(database, changes)
+    except DatabaseDown:
+        raise
+    except DatabaseError as error:
+        if len(changes) == 1:
+            on_refusal(changes[0].row, error)
+            return [None]
+    halves = changes[: len(changes) // 2], changes[len(changes) // 2 :]
+    return [version for half in halves for version in write_each(database, half, on_refusal=on_refusal)]

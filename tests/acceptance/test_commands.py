@@ -111,8 +111,9 @@ def test_send(site, relay):
     assert (html.get_content_type(), html.get_content()) == ("text/html", cases.HTML)
     assert (file.get_filename(), file.get_content()) == (cases.FILENAME, cases.FILE)
 
-    relay.on("RCPT", "550 5.1.1 No such user")
-    assert site.json(*arguments, "--body", "Hi", expect=1)["status"] == "rejected"
+    relay.on("RCPT", "550 5.1.1 No such user", to="cy@example.com")
+    refused = site.json("send", "--to", "cy@example.com", "--subject", "Hi", "--body", "Hi", "--wait", expect=1)
+    assert refused["status"] == "rejected"
 
 
 def test_send_says_why_it_could_not(site):
@@ -124,7 +125,8 @@ def test_send_says_why_it_could_not(site):
 
 def test_status(site, relay, gate):
     assert site.json("status", "--max-delay", "1s")["oldest_due_age_s"] is None
-    relay.on("RCPT", lambda: f"550 5.1.1 <user{relay.count('RCPT')}@example.com> unknown", times=2)
+    for address in ("user0@example.com", "user1@example.com"):
+        relay.on("RCPT", f"550 5.1.1 <{address}> unknown", to=address)
     site.insert_many(3)
     site.insert(status="done", finished_at="2020-01-01")
     site.run_once()

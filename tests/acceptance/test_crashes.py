@@ -2,11 +2,13 @@
 
 import random
 import signal
+import sys
 from collections import Counter
 
 import pytest
 
 from tests.support.relay import DROP, KEEP_AND_DROP
+from tests.support.site import ROOT
 from tests.support.waiting import Gate, until
 
 at_least_or_at_most_once = pytest.mark.parametrize("resend", [True, False], ids=["at least once", "at most once"])
@@ -214,3 +216,42 @@ def test_three_daemons_and_their_janitors_share_one_queue(site, relay):
     assert site.count("audit", "status = 'done' AND retries_left = 29") == 3000
     assert all(daemon.events("message_sent") for daemon in daemons)
     assert {event["level"] for daemon in daemons for event in daemon.events()} == {"info"}
+
+
+@pytest.mark.parametrize("thread", ["sender", "writer"])
+def test_a_thread_that_dies_ends_the_daemon_and_loses_nothing(site, relay, thread):
+    row_id = site.insert(subject=f"end the {thread}")
+    daemon = site.start(launcher=[sys.executable, ROOT / "tests/support/with_bugs.py"])
+    assert daemon.process.wait(60) == 1
+    assert f"a thread died: {thread}" in daemon.wait_for("daemon_failed")["error"]
+    daemon.log.write_text("")  # the traceback was expected
+    site.start()
+    assert (site.finished(row_id).status, len(relay.mails)) == ("done", 1)
+
+
+def abandon(site, row_id, hand_over=None):
+    site.sql("UPDATE notifyd.queue SET claim = gen_random_uuid(), hand_over = %s WHERE id = %s", hand_over, row_id)
+
+
+def test_a_row_that_cannot_be_taken_over_harms_only_itself(site, relay):
+    cleared, garbled, refused, ordinary = (site.insert(f"user{n}@example.com") for n in range(4))
+    abandon(site, cleared, '{"relay": "gone", "recipients": ["user0@example.com"]}')
+    abandon(site, garbled, '{"odd": 1}')
+    abandon(site, refused), abandon(site, ordinary)
+    site.sql(f"ALTER TABLE notifyd.queue ADD CHECK (id <> {refused} OR claim IS NOT NULL)")
+    daemon = site.start()
+    assert [site.finished(each).status for each in (cleared, ordinary, site.insert())] == ["done"] * 3
+    assert site.row(cleared).uncertain_attempts == 1
+    assert (daemon.wait_for("row_failed")["id"], daemon.wait_for("record_refused")["id"]) == (garbled, refused)
+    daemon.kill()
+    daemon.log.write_text("")  # the traceback was expected
+
+
+def test_a_server_that_ends_idle_connections_does_not_prevent_a_take_over(site, relay):
+    url = site.url + "?options=-c%20idle_session_timeout%3D200"
+    site.configure(database={"url": url}, processor={"wake_on_insert": False, "interval": "700ms"})
+    site.start()
+    site.finished(site.insert())
+    with site.transaction("SELECT") as application:
+        application.execute("INSERT INTO notifyd.queue (recipient, claim) VALUES ('bo@example.com', gen_random_uuid())")
+    assert [row.status for row in site.drained()] == ["done", "done"]

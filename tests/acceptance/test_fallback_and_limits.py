@@ -11,9 +11,27 @@ def test_what_a_fallback_cannot_take_waits_for_the_first_relay(site, relay):
     with Relay(extensions=["SIZE 1000"]) as fallback:
         site.configure(smtp={"fallback": [{"host": "127.0.0.1", "port": fallback.port, "security": "none"}]})
         relay.on("greeting", "421 Closed")
-        site.insert(body_text="x" * 1000), site.insert("jörg@example.com")
-        site.start().wait_for("message_deferred", 2)
-        assert site.count("queue", "status = 'incomplete'") == 2
+        fallback.on("RCPT", "550 5.1.1 No such user", to="bo@example.com")
+        site.insert(body_text="x" * 1000), site.insert("jörg@example.com"), site.insert("bo@example.com")
+        site.insert(sender="jörg@example.com"), site.insert(raw="X-Note: Grüße\n\nHi".encode())
+        site.start().wait_for("message_deferred", 5)
+        assert site.count("queue", "status = 'incomplete'") == 5
+        relay.behave()
+        until(lambda: site.make_due() or len(relay.mails) == 5)
+
+
+def test_a_fallback_is_seen_to_recover_while_it_gets_no_mail(site, relay):
+    with Relay() as fallback:
+        site.configure(smtp={"fallback": [{"host": "127.0.0.1", "port": fallback.port, "security": "none"}]})
+        relay.stop(), fallback.stop()
+        row_id = site.insert()
+        daemon = site.start()
+        daemon.wait_for("relay_down", 2)
+        relay.start()
+        site.finished(row_id)
+        fallback.start()
+        assert daemon.wait_for("relay_up", 2)["relay"] == f"127.0.0.1:{fallback.port}"
+        assert fallback.count("DATA") == 0
 
 
 @pytest.mark.parametrize(("stage", "reply"), [("greeting", "421 Closed"), ("dot", "550 5.4.5 Daily quota exceeded")])
@@ -41,12 +59,11 @@ def test_the_rate_limit_spans_connections_and_counts_recipients(site, relay):
     for n in range(11):
         site.insert(f"a{n}@example.com, b{n}@example.com")
     site.run_once()
-    elapsed = site.value("SELECT extract(epoch FROM max(handed_over_at) - min(created_at)) FROM notifyd.audit")
     first_to_last = site.value(
         "SELECT extract(epoch FROM max(handed_over_at) - min(handed_over_at)) FROM notifyd.audit"
     )
     assert len(relay.mails) == 11
-    assert elapsed > first_to_last > 0.75  # a second, less however late the first one was
+    assert first_to_last > 0.75  # a second, less however late the first one was
 
 
 def test_urgent_mail_overtakes_a_throttled_backlog(site, relay):

@@ -1,4 +1,4 @@
-"""Relays that are down, refuse, hang or drop the line."""
+"""Relays that are down, refuse, hang or drop the connection."""
 
 import itertools
 import time
@@ -247,7 +247,7 @@ def test_many_urgent_rows_that_make_the_relay_fail_do_not_starve_the_rest(site, 
     relay.on("RCPT", answer, to="poison@example.com")
     for _ in range(8):
         site.insert("poison@example.com", priority=1)
-    site.start().wait_for("relay_down")
+    site.start().wait_for("relay_down")  # a new site has no controls
     assert [site.finished(site.insert()).status for _ in range(3)] == ["done"] * 3
 
 

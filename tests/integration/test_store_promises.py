@@ -6,6 +6,7 @@ The model is the relay: which recipients have really been given which row.
 import itertools
 from collections import Counter
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -18,12 +19,14 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from notifyd.claimed import Claimed, Pick, Want
 from notifyd.janitor import Janitor
 from notifyd.mail.compose import Stamp
 from notifyd.processor import transitions
+from notifyd.processor.outcomes import Try
 from notifyd.smtp.faults import Fate, Verdict
 from notifyd.store import states
-from notifyd.store.claims import Claimed, Claims
+from notifyd.store.claims import Claims
 
 EVERYONE = ["ana@example.com", "bo@example.com"]
 picks = st.integers(0, 5)
@@ -38,7 +41,7 @@ answers = {
 @dataclass(eq=False)
 class Send:
     claimed: Claimed
-    this: transitions.Try | None = None
+    this: Try | None = None
 
 
 class Store(RuleBasedStateMachine):
@@ -70,7 +73,7 @@ class Store(RuleBasedStateMachine):
 
     @rule()
     def claim(self):
-        self.claimed += map(Send, self.claims.claim(2))
+        self.claimed += map(Send, self.claims.claim(Want(Pick.IN_ORDER, 2)))
 
     @precondition(lambda self: self.claimed)
     @rule(pick=picks, **answers)
@@ -91,8 +94,8 @@ class Store(RuleBasedStateMachine):
             self.delivered.update((row.id, address) for address in accepted)
         send.claimed.row = mark.row._replace(version=version)
         verdicts = {address: Verdict(fate, "reply") for address, fate in fates.items()}
-        send.this = transitions.Try(
-            claim=claim, relay="relay", at=send.claimed.now(), stamp=stamp, everyone=EVERYONE, verdicts=verdicts
+        send.this = Try(
+            claim=claim, relay="relay", at=datetime.now(UTC), stamp=stamp, everyone=EVERYONE, verdicts=verdicts
         )
         self.handed_over.append(send)
 
@@ -140,7 +143,7 @@ class Store(RuleBasedStateMachine):
     def teardown(self):
         """Once the faults stop, every row leaves the queue."""
         self.lose_the_leases()
-        while sends := self.claims.claim(3):
+        while sends := self.claims.claim(Want(Pick.IN_ORDER, 3)):
             self.claimed, self.handed_over = list(map(Send, sends)), []
             for _ in sends:
                 self.hand_over(0, None, Fate.SENT, True)

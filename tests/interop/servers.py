@@ -61,6 +61,24 @@ class Postfix(MailServer):
             if message_id.encode() in copy
         ]
 
+    @contextlib.contextmanager
+    def refusing_the_client(self):
+        """Postfix says so at RCPT, as if the recipient were at fault."""
+        main_cf = self.directory / "etc/main.cf"
+        usual = main_cf.read_text()
+        refusing = usual.replace("permit_sasl_authenticated, reject", "check_client_access static:{550 5.1.1 zorp}")
+        try:
+            self._restart(refusing)
+            yield
+        finally:
+            self._restart(usual)
+
+    def _restart(self, main_cf):
+        self._control("stop")
+        (self.directory / "etc/main.cf").write_text(main_cf)
+        self._control("start")
+        until(lambda: all(map(is_listening, self.ports.values())))
+
     def _control(self, command):
         subprocess.run(["postfix", "-c", self.directory / "etc", command], check=True)
 

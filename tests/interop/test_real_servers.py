@@ -95,3 +95,20 @@ def test_an_unknown_user_is_final_and_refused_relaying_is_not(site):
     assert (site.row(unknown).status, site.row(elsewhere).status) == ("partial", "incomplete")
     assert "550 5.1.1" in site.row(unknown).last_error
     assert "Relay access denied" in site.row(elsewhere).last_error
+
+
+@only_postfix
+def test_a_refused_client_is_an_outage_and_refused_recipients_are_not(site, server, send):
+    site.configure(processor={"interval": "1s"})
+    send()
+    with server.refusing_the_client():
+        site.insert_many(30)
+        daemon = site.start()
+        assert "Client host rejected" in daemon.wait_for("relay_down")["error"]
+        assert site.count("queue", "status = 'incomplete' AND retries_left = 30") == 30
+    assert {(row.status, row.retries_left) for row in site.drained()} == {("done", 29)}
+
+    dead = [site.insert("nobody@example.com") for _ in range(40)]
+    assert site.finished(site.insert()).status == "done"
+    until(lambda: site.make_due() or site.count("messages", "status = 'rejected'") == len(dead), 60)
+    assert len(daemon.events("relay_down")) == 1

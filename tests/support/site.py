@@ -162,7 +162,7 @@ class Site:
         return self.rows()
 
     def make_due(self):
-        self.sql("UPDATE notifyd.queue SET next_try_at = NULL; NOTIFY notifyd")
+        self.sql("UPDATE notifyd.queue SET next_try_at = NULL WHERE next_try_at IS NOT NULL; NOTIFY notifyd")
 
     def wait_until_listening(self):
         query = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query = 'LISTEN notifyd'"

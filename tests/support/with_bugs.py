@@ -1,10 +1,15 @@
-"""Runs notifyd with bugs: building a mail raises if its subject is "break", and never ends if it is "wedge"."""
+"""Runs notifyd with bugs: building a mail raises if its subject is "break", and never ends if it is "wedge".
 
+The subjects "end the sender" and "end the writer" make that thread die.
+"""
+
+import sys
 import threading
 
 from notifyd import pulse
 from notifyd.cli import main
 from notifyd.mail.compose import Composer
+from notifyd.store import states
 
 compose = Composer.compose
 
@@ -12,6 +17,10 @@ compose = Composer.compose
 def buggy_compose(self, content, **options):
     if content.subject == "break":
         raise KeyError(content.body_text)
+    if content.subject == "end the sender":
+        sys.exit()
+    if content.subject == "end the writer":
+        states.write = lambda *_: sys.exit()
     if content.subject == "wedge":
         pulse.PATIENCE = 0.5
         pulse.beat()

@@ -45,15 +45,16 @@ RCPT    temporary  454 4.7.1 <ana@example.com>: Relay access denied
 DOT     temporary  451 4.3.0 Error: queue file write error
 RCPT    final      550 5.1.1 <ana@example.com>: Recipient address rejected: User unknown in relay recipient table
 RCPT    final      550 No such user here
+RCPT    final      550 5.1.2 Host unknown (creditsuisse.example)
 RCPT    final      550 <relay.sender@example.com> unknown
 RCPT    final      553 5.1.3 Bad recipient address syntax
 RCPT    final      552 5.2.2 Mailbox quota exceeded
-MAIL    final      552 5.3.4 Message size exceeds fixed limit
-DOT     final      552 Message too large
-DOT     final      552 5.3.4 Message exceeds relay size limit
-DOT     final      552 5.2.2 Message rejected: mailbox over quota
+MAIL    unfit      552 5.3.4 Message size exceeds fixed limit
+DOT     unclear    552 Message too large
+DOT     unfit      552 5.3.4 Message exceeds relay size limit
+DOT     unclear    552 5.2.2 Message rejected: mailbox over quota
 RCPT    final      550 Mailbox size limit exceeded
-DOT     final      554 5.6.0 Malformed message
+DOT     unfit      554 5.6.0 Malformed message
 RCPT    unclear    554 5.7.1 <ana@example.com>: Relay access denied
 RCPT    unclear    550 relay not permitted
 RCPT    unclear    550 Allowance exceeded
@@ -62,6 +63,7 @@ RCPT    unclear    550 Please log in first
 RCPT    unclear    550 5.1.0 <shop@example.com>: Sender address rejected: User unknown
 RCPT    unclear    553 5.1.8 Domain of sender address does not exist
 RCPT    unclear    550 5.7.1 Policy
+DOT     unclear    554 5.7.9 Message not accepted for policy reasons
 MAIL    unclear    550 No such user here
 DOT     unclear    554 Message rejected: Email address is not verified
 DOT     unclear    554 5.2.252 SendAsDenied; shop@example.com not allowed to send as billing@example.com
@@ -69,6 +71,6 @@ DOT     unclear    554 5.2.252 SendAsDenied; shop@example.com not allowed to sen
 
 
 @pytest.mark.parametrize("line", TABLE.strip().splitlines())
-def test_whose_fault(line):
+def test_the_first_guess(line):
     stage, fate, code, text = line.split(maxsplit=3)
     assert judge(Stage[stage], Reply(int(code), text)) is Fate(fate)

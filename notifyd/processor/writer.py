@@ -3,16 +3,17 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from queue import SimpleQueue
 
 from notifyd import pulse
+from notifyd.claimed import Claimed
 from notifyd.config.settings import Settings
 from notifyd.log import log
 from notifyd.rows import Change, Row
 from notifyd.store import states
-from notifyd.store.claims import Claimed, Claims
+from notifyd.store.claims import Claims
 from notifyd.store.database import Database, DatabaseDown, DatabaseError
 
 _RETRY_DELAY = 0.2
@@ -22,21 +23,21 @@ _HandOvers = list[tuple[Change, SimpleQueue[str | None]]]
 
 
 @dataclass(slots=True, eq=False)
-class Record:
+class Write:
     """The end of a claim."""
 
     claimed: Claimed
     transition: Transition
     on_written: Callable[[Row], None]
     vital: bool
-    """Whether a stop must wait for it: losing it would cost more than the rest of the lease."""
+    """Shutdown waits for it, because losing it may cause a duplicate."""
     retry_at: float = 0
     """Set once the row has been found locked."""
     maybe_written: bool = False
     done: bool = False
 
 
-class Ledger:
+class Writer:
     def __init__(self, database: Database, claims: Claims, settings: Settings, on_settled: Callable[[], None]) -> None:
         self._database = database
         self._claims = claims
@@ -46,14 +47,15 @@ class Ledger:
         self._changed = threading.Condition()
         self._held: set[Claimed] = set()
         self._hand_overs: _HandOvers = []
-        self._records: list[Record] = []
+        self._records: list[Write] = []
         self._renew_at = math.inf
         self._last_refusal = ""
         self._closed = False
-        threading.Thread(target=self._run, name="ledger", daemon=True).start()
 
-    def hold(self, rows: Iterable[Claimed]) -> None:
+    def hold(self, rows: list[Claimed]) -> None:
         """Keep these rows' lease alive until each has been recorded."""
+        if not rows:
+            return
         with self._changed:
             self._held.update(rows)
             self._renew_at = min(self._renew_at, time.monotonic() + self._heartbeat)
@@ -69,7 +71,7 @@ class Ledger:
             claimed.row = change.row._replace(version=version)
         return bool(version)
 
-    def record(self, record: Record) -> None:
+    def record(self, record: Write) -> None:
         """Returns at once. The write is repeated until it succeeds.
 
         It is committed no later than the caller's next hand-over, so a crash leaves one mail per connection in doubt.
@@ -100,7 +102,8 @@ class Ledger:
             self._changed.notify_all()
             return sorted(claimed.row.id for claimed in unfinished())
 
-    def _run(self) -> None:
+    def run(self) -> None:
+        """The thread's work, until `close`."""
         while work := self._wait_for_work():
             try:
                 with pulse.working():
@@ -110,7 +113,7 @@ class Ledger:
                 self._report(error)
                 time.sleep(min(_RETRY_DELAY, self._heartbeat))
 
-    def _wait_for_work(self) -> tuple[_HandOvers, list[Record]] | None:
+    def _wait_for_work(self) -> tuple[_HandOvers, list[Write]] | None:
         with self._changed:
             while not self._closed:
                 now = time.monotonic()
@@ -122,22 +125,22 @@ class Ledger:
                 self._changed.wait(None if wake_at == math.inf else wake_at - now)
             return None
 
-    def _commit(self, hand_overs: _HandOvers, records: list[Record]) -> None:
+    def _commit(self, hand_overs: _HandOvers, records: list[Write]) -> None:
         confirmed: list[str | None] = [None] * len(hand_overs)
         try:
             versions = self._write(records, [change for change, _ in hand_overs])
-            self._write_afresh([record for record in records if not record.done])
+            self._write_again([record for record in records if not record.done])
             confirmed = versions
         finally:
             for (_, committed), version in zip(hand_overs, confirmed, strict=True):
                 committed.put(version)
             self._close_out([record for record in records if record.done])
 
-    def _write(self, records: list[Record], marks: list[Change]) -> list[str | None]:
+    def _write(self, records: list[Write], marks: list[Change]) -> list[str | None]:
         """One commit for the records and the hand-overs' marks. Returns the marks' versions."""
         changes = {record: change for record in records if (change := self._decide(record))}
         try:
-            versions = self._write_each([*changes.values(), *marks])
+            versions = states.write_each(self._database, [*changes.values(), *marks], on_refusal=self._refused)
         except DatabaseDown:
             for record in changes:
                 record.maybe_written = True
@@ -148,7 +151,7 @@ class Ledger:
                 record.done = record.maybe_written = True
         return versions[len(changes) :]
 
-    def _decide(self, record: Record) -> Change | None:
+    def _decide(self, record: Write) -> Change | None:
         change = None
         try:
             change = record.transition(record.claimed.row)
@@ -157,17 +160,7 @@ class Ledger:
         record.done = change is None
         return change
 
-    def _write_each(self, changes: list[Change]) -> list[str | None]:
-        try:
-            return states.write(self._database, changes)
-        except DatabaseDown:
-            raise
-        except DatabaseError as error:
-            self._report(error)
-        # One row's write may be refused, by an application's trigger for instance, and must not stop the rest.
-        return [None] if len(changes) == 1 else [self._write_each([change])[0] for change in changes]
-
-    def _write_afresh(self, missed: list[Record]) -> None:
+    def _write_again(self, missed: list[Write]) -> None:
         """These rows have changed, or are locked. Decide again from what they hold now."""
         if not missed:
             return
@@ -179,7 +172,7 @@ class Ledger:
         for record in missed:
             record.retry_at = time.monotonic() + _RETRY_DELAY
 
-    def _close_out(self, done: list[Record]) -> None:
+    def _close_out(self, done: list[Write]) -> None:
         try:
             for record in done:
                 if record.maybe_written:
@@ -203,6 +196,10 @@ class Ledger:
     def _report(self, error: Exception) -> None:
         if not isinstance(error, DatabaseError):
             log.error("job_failed", job="processor", exc_info=error)
-        elif not isinstance(error, DatabaseDown) and self._last_refusal != str(error):
+        elif not isinstance(error, DatabaseDown):
+            self._refused(None, error)
+
+    def _refused(self, row: Row | None, error: DatabaseError) -> None:
+        if self._last_refusal != str(error):
             self._last_refusal = str(error)
-            log.error("record_refused", error=self._last_refusal)
+            log.error("record_refused", id=row and row.id, error=self._last_refusal)

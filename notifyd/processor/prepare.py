@@ -1,33 +1,34 @@
-"""Turning a claimed row into a mail for one transaction, or ending it if there is none to send."""
+"""From a claimed row to a mail for one transaction, or to the reason why there is none. It records nothing."""
 
 import contextlib
 import threading
+import time
 from dataclasses import dataclass
 
+from notifyd.claimed import Claimed
 from notifyd.config.settings import Settings
 from notifyd.log import log
 from notifyd.mail.compose import Composer, Mail, Stamp
 from notifyd.mail.content import Content, InvalidMail
 from notifyd.mail.signing import SigningKey
-from notifyd.processor.recorder import Recorder
+from notifyd.processor.outcomes import Defer, Refuse
 from notifyd.processor.transitions import next_recipients
 from notifyd.rows import Status
 from notifyd.smtp.session import MAX_RECIPIENTS, Envelope
-from notifyd.store.claims import Claimed, Claims
+from notifyd.store.claims import Claims
 from notifyd.store.database import DatabaseDown, DatabaseError
 
 
 @dataclass(frozen=True, slots=True)
-class Outgoing:
+class Ready:
     claimed: Claimed
     mail: Mail
     envelope: Envelope
 
 
 class Preparer:
-    def __init__(self, settings: Settings, claims: Claims, recorder: Recorder) -> None:
+    def __init__(self, settings: Settings, claims: Claims) -> None:
         self._claims = claims
-        self._recorder = recorder
         self._composer = Composer(
             sender=settings.mail.sender,
             max_size=settings.mail.max_size,
@@ -40,36 +41,34 @@ class Preparer:
         # Building takes several times a mail's size in memory, so large ones take turns.
         self._building_a_large_one = threading.Lock()
 
-    def prepare(self, claimed: Claimed, *, ascii_only: bool = False) -> Outgoing | None:
-        """None if nothing is to be sent, in which case the row has been recorded."""
+    def prepare(self, claimed: Claimed, *, ascii_only: bool = False) -> Ready | Refuse | Defer:
         try:
             return self._prepare(claimed, ascii_only)
         except InvalidMail as error:
-            self._recorder.refuse(claimed, Status.REJECTED, str(error))
+            return Refuse(Status.REJECTED, str(error))
         except DatabaseDown:
-            self._recorder.release(claimed)
+            return Defer()
         except DatabaseError as error:
-            self._recorder.fail(claimed, f"the row can't be read: {error}")
+            return Defer(f"the row can't be read: {error}", spends_try=True)
         except Exception as error:
             log.error("row_failed", id=claimed.row.id, exc_info=error)
-            self._recorder.fail(claimed, f"{type(error).__name__} while building the mail; the log has the place")
-        return None
+            return Defer(f"{type(error).__name__} while building the mail; the log has the place", spends_try=True)
 
-    def _prepare(self, claimed: Claimed, ascii_only: bool) -> Outgoing | None:
+    def _prepare(self, claimed: Claimed, ascii_only: bool) -> Ready | Refuse | Defer:
+        row = claimed.row
         if claimed.duplicate_of:
             reason = f"row {claimed.duplicate_of} has the same idempotency_key, and was or may have been sent"
-            self._recorder.refuse(claimed, Status.DUPLICATE, reason)
-        elif claimed.row.overdue or claimed.row.status is not Status.INCOMPLETE or not claimed.row.retries_left:
-            self._recorder.release(claimed)  # which gives it its final status
-        elif not (mail := self._compose(claimed, ascii_only)):
-            self._recorder.release(claimed)
-        elif not (recipients := next_recipients(claimed.row, mail.recipients)):
-            self._recorder.refuse(claimed, Status.REJECTED, "none of its recipients is left to try")
-        else:
-            return Outgoing(claimed, mail, Envelope(mail.return_path, recipients[:MAX_RECIPIENTS], mail.data))
-        return None
+            return Refuse(Status.DUPLICATE, reason)
+        if row.overdue or row.status is not Status.INCOMPLETE or not row.retries_left:
+            return Defer()  # which gives it its final status
+        if not (mail := self._compose(claimed, ascii_only)):
+            return Defer()
+        if not (recipients := next_recipients(row, mail.recipients)):
+            return Refuse(Status.REJECTED, "none of its recipients is left to try")
+        return Ready(claimed, mail, Envelope(mail.return_path, recipients[:MAX_RECIPIENTS], mail.data))
 
     def _compose(self, claimed: Claimed, ascii_only: bool) -> Mail | None:
+        """None if the row has changed since it was claimed."""
         self._composer.check_size(claimed.size)
         row = claimed.row
         with contextlib.nullcontext() if claimed.content else self._building_a_large_one:
@@ -77,7 +76,7 @@ class Preparer:
                 return None
             return self._composer.compose(
                 Content(**columns),
-                now=claimed.now(),
+                now=claimed.database_time(time.monotonic()),
                 stamp=Stamp(row.message_id, row.date_header) if row.message_id and row.date_header else None,
                 is_retry=claimed.is_retry,
                 ascii_only=ascii_only,

@@ -1,0 +1,53 @@
+"""What the processor asks the queue for, and what it gets."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from notifyd.rows import Row
+
+Columns = dict[str, Any]
+
+
+class Pick(Enum):
+    """Which due rows to claim. All but the first pick a probe: an untried row if there is one, else any."""
+
+    IN_ORDER = auto()
+    """By priority, then longest due."""
+    OLDEST = auto()
+    """Of the highest priority."""
+    NEWEST = auto()
+    """Of the highest priority."""
+    RANDOM = auto()
+    URGENT = auto()
+    """Only an untried row that is above `above_priority` and became due in the last `due_within` seconds."""
+
+
+class Want(NamedTuple):
+    pick: Pick
+    limit: int
+    above_priority: int = 0
+    due_within: float = 0
+
+
+@dataclass(slots=True, eq=False)
+class Claimed:
+    """A row that this daemon has claimed, with what it takes to send it."""
+
+    row: Row
+    claim: str
+    priority: int
+    size: int
+    content: Columns | None
+    """None for a large row, which is loaded only when its turn comes."""
+    is_retry: bool
+    duplicate_of: int | None
+    created: float
+    claimed_at: float
+    """On the monotonic clock."""
+    clock_offset: float
+
+    def database_time(self, now: float) -> datetime:
+        """A monotonic time by the database's clock, whatever the host's says."""
+        return datetime.fromtimestamp(now + self.clock_offset, UTC)

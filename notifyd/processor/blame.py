@@ -1,0 +1,189 @@
+"""Whose fault a failure is, and so what it costs the row: nothing, a try, or the mail. Pure.
+
+A reply's code and words are only a first guess. What the relay does with other recipients and other mails decides.
+Doubt never destroys mail, and never holds up other mail.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+from datetime import datetime
+
+from notifyd.claimed import Claimed
+from notifyd.mail.compose import Stamp
+from notifyd.processor.controls import Controls, Inquiry, domain_of, needs_control
+from notifyd.processor.health import Suspicion, Trouble
+from notifyd.rows import Fault, Standing
+from notifyd.smtp.faults import Fate, Verdict
+from notifyd.smtp.session import Verdicts
+
+FREE_FAILURES = 2
+"""How often a failure that seems to be the relay's may repeat on one row, while other mail goes, at no try."""
+STRIKES_TO_REJECT = 5
+
+_DOUBT_LASTS = 15
+# A reply is the mark of a limit once this many rows got it and were accepted later, within this time.
+_LIMIT_ROWS, _LIMIT_TIME = 3, 600
+_REPLIES_KEPT = 100
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Transaction:
+    """What a sender saw."""
+
+    at: datetime
+    stamp: Stamp
+    everyone: list[str]
+    verdicts: Verdicts
+    inquiry: Inquiry | None = None
+    """None if there was nothing to ask, or no control to ask with."""
+
+    def sent(self) -> list[str]:
+        return [address for address, verdict in self.verdicts.items() if verdict.fate is Fate.SENT]
+
+
+@dataclass(frozen=True, slots=True)
+class Ruling:
+    verdicts: Verdicts
+    """Each fate is now SENT, UNCERTAIN, EXCESS, RELAY (no try), TEMPORARY (a try) or FINAL."""
+    faults: dict[str, Fault]
+    trouble: Trouble | None
+    """What counts against the relay's health."""
+
+
+@dataclass(slots=True)
+class _Innocence:
+    """Evidence that one kind of reply is given to good mail too."""
+
+    last_seen: float
+    accepted_later: deque[float]
+
+
+class Blame:
+    """The evidence about one relay, and the rules that use it. Times are by the database's clock, as in the rows."""
+
+    def __init__(self, relay: str, *, is_fallback: bool) -> None:
+        self.controls = Controls()
+        self.accepted_at = -math.inf
+        self._relay = relay
+        self._is_fallback = is_fallback
+        self._innocence: dict[str, _Innocence] = {}
+
+    def note_accepted(self, addresses: list[str], at: float) -> None:
+        self.controls.add(addresses)
+        self.accepted_at = max(self.accepted_at, at)
+
+    def note_outage(self, ruling: Ruling, at: float) -> None:
+        """A reply that everybody gets is no strike against a row. At RCPT, the controls tell that better."""
+        for address, fault in ruling.faults.items():
+            if not needs_control(ruling.verdicts[address]):
+                self._note_innocence(fault["fault"], at)
+
+    def rule(self, claimed: Claimed, this: Transaction, *, during_outage: bool) -> Ruling:
+        standings = claimed.row.recipient_status
+        self._learn(standings, this)
+        verdicts, faults, trouble = dict(this.verdicts), {}, None
+        for address, verdict in this.verdicts.items():
+            if verdict.fate in (Fate.SENT, Fate.EXCESS):
+                continue
+            if verdict.fate is Fate.UNFIT:
+                fate = Fate.FINAL
+            elif verdict.fate is Fate.UNCERTAIN:
+                fate, trouble = Fate.UNCERTAIN, _trouble(claimed, verdict, Suspicion.RELAY, Fate.UNCERTAIN, True)
+            else:
+                faults[address] = fault = self._fault(standings.get(address), verdict, this.at)
+                inquiry = this.inquiry if needs_control(verdict) else None
+                if inquiry and inquiry.passed:
+                    fate = self._by_controls(address, verdict, fault, inquiry, this.at.timestamp())
+                else:
+                    suspicion = self._suspicion(address, verdict, fault, inquiry)
+                    fate = Fate.RELAY if during_outage else self._by_other_rows(verdict, fault, suspicion)
+                    trouble = trouble or _trouble(claimed, verdict, suspicion, fate, bool(inquiry))
+            # What a fallback refuses, an earlier relay may take once it is back.
+            verdicts[address] = verdict._replace(
+                fate=Fate.TEMPORARY if fate is Fate.FINAL and self._is_fallback else fate
+            )
+        if sent := this.sent():
+            self.note_accepted(sent, this.at.timestamp())
+        return Ruling(verdicts, faults, None if sent else trouble)
+
+    def _by_controls(self, address: str, verdict: Verdict, fault: Fault, inquiry: Inquiry, now: float) -> Fate:
+        """A control passed, so the trouble is this recipient's, unless the relay is opening and shutting."""
+        if verdict.fate is Fate.DROPPED or now - self._innocent_at(fault["fault"]) < _DOUBT_LASTS:
+            return Fate.RELAY if fault["repeats"] < FREE_FAILURES else Fate.TEMPORARY
+        # A relay that has stopped relaying still takes its own domains, and refuses the other controls alike.
+        hit_a_control = any(each.codes == verdict.codes for each in inquiry.refused_controls.values())
+        is_proven = address in inquiry.confirmed and (verdict.fate is Fate.FINAL or not hit_a_control)
+        return Fate.FINAL if is_proven else Fate.TEMPORARY
+
+    def _by_other_rows(self, verdict: Verdict, fault: Fault, suspicion: Suspicion) -> Fate:
+        """Only the few rows that fail before the relay counts as down come here."""
+        if verdict.is_5xx and fault["strikes"] >= STRIKES_TO_REJECT:
+            return Fate.FINAL
+        if suspicion is Suspicion.ROW:
+            return Fate.FINAL if verdict.fate is Fate.FINAL else Fate.TEMPORARY
+        others_went = self.accepted_at > _seconds(fault["since"])
+        keeps_failing = others_went and fault["repeats"] >= FREE_FAILURES
+        return Fate.TEMPORARY if keeps_failing and not self._marks_a_limit(fault) else Fate.RELAY
+
+    def _suspicion(self, address: str, verdict: Verdict, fault: Fault, inquiry: Inquiry | None) -> Suspicion:
+        refused_elsewhere = inquiry and any(domain_of(each) != domain_of(address) for each in inquiry.refused_controls)
+        if refused_elsewhere or self._marks_a_limit(fault):
+            return Suspicion.RELAY_PROVEN
+        # With no inquiry at RCPT, the relay has never accepted mail, and the guess is all that there is.
+        return Suspicion.RELAY if inquiry or verdict.fate in (Fate.RELAY, Fate.DROPPED) else Suspicion.ROW
+
+    def _fault(self, before: Standing | None, verdict: Verdict, at: datetime) -> Fault:
+        """A strike is one more failure of the same kind, after other mail was accepted."""
+        kind, now = self._kind(verdict), at.isoformat()
+        if not before or before.get("fault") != kind:
+            return Fault(fault=kind, since=now, last=now, repeats=0, strikes=0)
+        last = _seconds(before["last"])
+        strikes = 0 if self._innocent_at(kind) >= last else before["strikes"] + (self.accepted_at > last)
+        return Fault(fault=kind, since=before["since"], last=now, repeats=before["repeats"] + 1, strikes=strikes)
+
+    def _learn(self, standings: dict[str, Standing], this: Transaction) -> None:
+        now = this.at.timestamp()
+        for kind in {standings[each].get("fault") for each in this.sent() if each in standings}:
+            if kind:
+                self._note_innocence(kind, now).accepted_later.append(now)
+        if this.inquiry and (this.inquiry.was_contradicted or not this.inquiry.passed):
+            for verdict in filter(needs_control, this.verdicts.values()):
+                self._note_innocence(self._kind(verdict), now)
+
+    def _kind(self, verdict: Verdict) -> str:
+        return f"{self._relay} at {verdict.stage}: {verdict.codes or 'no reply'}"
+
+    def _note_innocence(self, kind: str, now: float) -> _Innocence:
+        known = self._innocence.pop(kind, None) or _Innocence(now, deque(maxlen=_LIMIT_ROWS))
+        known.last_seen = now
+        self._innocence[kind] = known
+        if len(self._innocence) > _REPLIES_KEPT:
+            del self._innocence[next(iter(self._innocence))]
+        return known
+
+    def _innocent_at(self, kind: str) -> float:
+        return known.last_seen if (known := self._innocence.get(kind)) else -math.inf
+
+    def _marks_a_limit(self, fault: Fault) -> bool:
+        times = known.accepted_later if (known := self._innocence.get(fault["fault"])) else ()
+        return sum(_seconds(fault["last"]) - each < _LIMIT_TIME for each in times) == _LIMIT_ROWS
+
+
+def _trouble(claimed: Claimed, verdict: Verdict, suspicion: Suspicion, fate: Fate, is_costly: bool) -> Trouble:
+    return Trouble(
+        row_id=claimed.row.id,
+        priority=claimed.priority,
+        # A search would leave one at-most-once mail after another in doubt.
+        allows_search=claimed.row.last_error is None
+        and (fate is not Fate.UNCERTAIN or claimed.row.resend_if_uncertain),
+        stage=verdict.stage,
+        reason=verdict.reason,
+        suspicion=suspicion,
+        spends_try=fate is not Fate.RELAY,
+        is_costly=is_costly,
+    )
+
+
+def _seconds(time: str) -> float:
+    return datetime.fromisoformat(time).timestamp()

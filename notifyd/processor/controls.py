@@ -1,0 +1,88 @@
+"""The control question: would the relay, right now, take mail for addresses that it lately accepted?
+
+It tells a refused recipient from a refused account, whatever the words of the refusal. Pure.
+"""
+
+import itertools
+from collections import deque
+from collections.abc import Collection, Iterable
+
+from notifyd.smtp.faults import Fate, Stage, Verdict
+from notifyd.smtp.session import MAX_REFUSALS, Verdicts
+
+CONTROLS = 3
+
+_DOMAINS_KEPT = 20
+
+
+class Controls:
+    """The addresses that one relay accepted most recently."""
+
+    def __init__(self) -> None:
+        self._by_domain: dict[str, deque[str]] = {}
+
+    def add(self, addresses: Iterable[str]) -> None:
+        for address in addresses:
+            latest = self._by_domain.pop(domain_of(address), None) or deque(maxlen=CONTROLS)
+            if address not in latest:
+                latest.appendleft(address)
+            self._by_domain[domain_of(address)] = latest
+            if len(self._by_domain) > _DOMAINS_KEPT:
+                del self._by_domain[next(iter(self._by_domain))]
+
+    def choose(self, refused: Collection[str]) -> list[str]:
+        """From different domains, and from others than the refused addresses', where there are any."""
+        in_turn = itertools.chain.from_iterable(itertools.zip_longest(*reversed(self._by_domain.values())))
+        domains = set(map(domain_of, refused))
+        ranked = sorted(filter(None, in_turn), key=lambda each: (each in refused, domain_of(each) in domains))
+        return ranked[:CONTROLS]
+
+
+class Inquiry:
+    """The questions that follow one transaction's refusals, and what the answers have shown.
+
+    The first names the controls. If one passes, each further question names some of the addresses that were refused
+    with a 5xx, and then passing controls three times. A rolling limit opens and shuts, so it can fake the first
+    answer; but having just refused, it won't take three in a row.
+    """
+
+    def __init__(self, verdicts: Verdicts, controls: list[str]) -> None:
+        self.passed: list[str] = []
+        self.refused_controls: Verdicts = {}
+        self.confirmed: set[str] = set()
+        """Refused once more in the same way, while the controls passed."""
+        self.was_contradicted = False
+        """The relay changed its answer for some address from one moment to the next."""
+        self._verdicts = verdicts
+        self._unconfirmed = [address for address, each in verdicts.items() if needs_control(each) and each.is_5xx]
+        self._asked_again: list[str] = []
+        self.question = controls
+        """The addresses to name next. Empty when there is no more to ask."""
+
+    def hear(self, answers: list[Verdict | None]) -> None:
+        """For each address of the question, its refusal or None."""
+        if not self._asked_again:
+            by_address = dict(zip(self.question, answers, strict=True))
+            self.passed = [address for address, refusal in by_address.items() if not refusal]
+            self.refused_controls = {address: refusal for address, refusal in by_address.items() if refusal}
+        elif any(answers[-CONTROLS:]) or not all(answers[:-CONTROLS]):
+            self.was_contradicted = True
+        else:
+            for address, refusal in zip(self._asked_again, answers, strict=False):
+                if refusal and refusal.codes == self._verdicts[address].codes:
+                    self.confirmed.add(address)
+
+        self._asked_again, self._unconfirmed = self._unconfirmed[:MAX_REFUSALS], self._unconfirmed[MAX_REFUSALS:]
+        goes_on = self._asked_again and self.passed and not self.was_contradicted
+        self.question = self._asked_again + (self.passed * CONTROLS)[:CONTROLS] if goes_on else []
+
+
+def needs_control(verdict: Verdict) -> bool:
+    if verdict.stage is Stage.MAIL:
+        # With pipelining, a relay that hangs up at RCPT may lose its answer to MAIL too.
+        return verdict.fate is Fate.DROPPED
+    return verdict.stage is Stage.RCPT and verdict.fate not in (Fate.EXCESS, Fate.UNFIT)
+
+
+def domain_of(address: str) -> str:
+    return address.rpartition("@")[2]

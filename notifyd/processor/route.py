@@ -1,0 +1,135 @@
+"""A relay with its fallbacks, and the claimed rows that are ready for them: what to claim, and what starts next. Pure.
+
+Few rows are claimed ahead, so that urgent rows overtake and other daemons get their share.
+"""
+
+import itertools
+import math
+from collections import deque
+
+from notifyd.claimed import Claimed, Pick, Want
+from notifyd.config.settings import SmtpSettings
+from notifyd.processor.health import State
+from notifyd.processor.pacing import SOON
+from notifyd.processor.relay import Relay
+
+MAX_AHEAD = 128
+
+_LONGEST_READY = 1
+# How often an outage is searched for new urgent rows: at most, and at least.
+_URGENT_PAUSE, _LONGEST_URGENT_PAUSE = 0.25, 2
+
+
+class Route:
+    def __init__(self, settings: SmtpSettings, *, longest_pause: float) -> None:
+        self.relays = [
+            Relay(each, longest_pause=longest_pause, is_fallback=each is not settings) for each in settings.relays
+        ]
+        self.ready: deque[Claimed] = deque()
+        self.may_have_due_rows = True
+        self._starts: deque[float] = deque(maxlen=MAX_AHEAD)
+        # Bad rows tend to lie together, so probes come from all over the queue.
+        self._picks = itertools.cycle([Pick.NEWEST, Pick.RANDOM, Pick.OLDEST])
+        self._urgent: Claimed | None = None
+        self._urgent_at = -math.inf
+
+    def working_relay(self) -> Relay | None:
+        return next((relay for relay in self.relays if not relay.health.has_outage), None)
+
+    def next_relay(self, now: float) -> Relay | None:
+        """The first that works, or an earlier one that is due for a probe."""
+        return next((relay for relay in self.relays if not relay.health.has_outage or relay.openings(now)), None)
+
+    def standbys(self) -> list[Relay]:
+        """The relays that get no mail, as an earlier one works."""
+        return self.relays[self.relays.index(working) + 1 :] if (working := self.working_relay()) else []
+
+    def room(self, now: float) -> int:
+        """How many rows to claim: one for each free sender, plus the number of sends started in the last 0.25 s."""
+        if not (relay := self.next_relay(now)):
+            return 0
+        while self._starts and self._starts[0] < now - SOON:
+            self._starts.popleft()
+        ahead = len(self._starts) if relay.health.state is State.UP and not relay.pacing.is_limited else 0
+        room = min(relay.openings(now), relay.pacing.starts_soon(now)) + ahead - len(self.ready)
+        return room if room > ahead // 2 else 0
+
+    def want(self, now: float) -> Want | None:
+        """What to claim now. The answer must be passed to `add`."""
+        if not (relay := self.next_relay(now)):
+            return self._want_urgent(now)
+        if not self.may_have_due_rows or not (room := self.room(now)):
+            return None
+        self.may_have_due_rows = False
+        state = relay.health.state
+        rows_may_be_the_cause = state is State.SUSPECT or (state is State.DOWN and not self.working_relay())
+        return Want(next(self._picks), 1) if rows_may_be_the_cause else Want(Pick.IN_ORDER, room)
+
+    def add(self, want: Want, rows: list[Claimed]) -> None:
+        self.may_have_due_rows |= len(rows) == want.limit
+        self.ready = deque(sorted([*self.ready, *rows], key=lambda claimed: -claimed.priority))
+        if want.pick is Pick.URGENT and rows:
+            self._urgent = rows[0]
+
+    def next_start(self, now: float) -> tuple[Relay, Claimed] | None:
+        """Takes the first ready row, if a relay can start it now."""
+        if not self.ready:
+            return None
+        if relay := self.next_relay(now):
+            relay = relay if relay.openings(now) else None
+        elif self.ready[0] is self._urgent:
+            relay = self._relay_for_urgent(now)
+        return (relay, self._take(now)) if relay and now >= relay.pacing.next_start else None
+
+    def follower(self, relay: Relay, now: float) -> Claimed | None:
+        """Takes a row to follow a busy sender's dot: a small one with no history, and only if nobody else is free."""
+        if not self.ready or relay.health.state is not State.UP or relay.pacing.is_limited or relay.openings(now):
+            return None
+        is_ordinary = self.ready[0].content is not None and self.ready[0].row.last_error is None
+        return self._take(now) if is_ordinary and relay is self.next_relay(now) else None
+
+    def take_stale(self, now: float) -> list[Claimed]:
+        """Rows that no sender has come for, and that another daemon might send."""
+        cutoff = now - _LONGEST_READY if self.next_relay(now) else math.inf
+        stale = [claimed for claimed in self.ready if claimed.claimed_at <= cutoff]
+        self.ready = deque(claimed for claimed in self.ready if claimed.claimed_at > cutoff)
+        return stale
+
+    def take_all(self) -> list[Claimed]:
+        ready, self.ready = list(self.ready), deque()
+        return ready
+
+    def seconds_until_usable(self, now: float) -> float:
+        """Until it would look for due rows again."""
+        if self.working_relay():
+            return 0
+        waits = [relay.probe_at - now for relay in self.relays]
+        waits += [_LONGEST_URGENT_PAUSE for relay in self.relays if relay.health.state is State.DOWN]
+        return max(0, min(waits))
+
+    def is_held_back(self, now: float) -> bool:
+        if relay := self.next_relay(now):
+            return not relay.pacing.starts_soon(now) or self.may_have_due_rows
+        return any(relay.health.is_searched for relay in self.relays)
+
+    def needs_attention(self, now: float) -> bool:
+        """Whether the run has something to do: to claim, to give back, or to set its timer."""
+        relay = self.next_relay(now)
+        if not relay or relay.pacing.is_limited or relay.health.state is not State.UP:
+            return True
+        return self.may_have_due_rows and self.room(now) > 0
+
+    def _want_urgent(self, now: float) -> Want | None:
+        """A new urgent row doesn't wait for the next probe, as the outage may be caused by other rows."""
+        if self.ready or now < self._urgent_at or not (relay := self._relay_for_urgent(now)):
+            return None
+        self._urgent_at = now + _URGENT_PAUSE
+        return Want(Pick.URGENT, 1, relay.health.lowest_failed_priority, due_within=now - relay.health.since)
+
+    def _relay_for_urgent(self, now: float) -> Relay | None:
+        down = (relay for relay in self.relays if relay.health.state is State.DOWN)
+        return next((relay for relay in down if relay.free_connections(now) and now >= relay.pacing.next_start), None)
+
+    def _take(self, now: float) -> Claimed:
+        self._starts.append(now)
+        return self.ready.popleft()

@@ -1,0 +1,56 @@
+"""Accounting for the rows of daemons that have died."""
+
+import time
+from collections.abc import Collection
+
+from notifyd.config.settings import Settings
+from notifyd.log import log
+from notifyd.processor import transitions
+from notifyd.processor.recorder import Recorder, doubt_about
+from notifyd.rows import Change, Row
+from notifyd.store import states
+from notifyd.store.claims import Claims
+from notifyd.store.database import Database, DatabaseError
+
+
+class Takeover:
+    """Belongs to the run's thread."""
+
+    def __init__(self, database: Database, claims: Claims, recorder: Recorder, settings: Settings) -> None:
+        self._database = database
+        self._claims = claims
+        self._recorder = recorder
+        self._retry = settings.retry
+        self._lease = settings.processor.lease
+        self._first_seen: dict[str | None, float] = {}
+        self._set_aside_until: dict[int, float] = {}
+
+    def run(self, own_claims: Collection[str]) -> None:
+        """After an outage, the rows' owners get one lease in which to record first."""
+        if self._database.up_for() < self._lease:
+            return
+        now = time.monotonic()
+        self._set_aside_until = {row_id: end for row_id, end in self._set_aside_until.items() if end > now}
+        abandoned = self._claims.abandoned(own_claims, but_not=self._set_aside_until)
+        self._first_seen = {row.claim: self._first_seen.get(row.claim, now) for row, _ in abandoned}
+
+        changes: list[tuple[Row, Change]] = []
+        for row, at in abandoned:
+            # A server that ends idle connections looks like an outage at every tick. So wait for that only once.
+            if max(self._database.connected_for(), now - self._first_seen[row.claim]) < self._lease:
+                continue
+            try:
+                if change := transitions.abandoned(row, str(row.claim), at, self._retry):
+                    changes.append((row, change))
+            except Exception as error:  # its internal columns were edited by hand
+                log.error("row_failed", id=row.id, exc_info=error)
+                self._set_aside_until[row.id] = now + self._lease
+
+        versions = states.write_each(self._database, [change for _, change in changes], on_refusal=self._set_aside)
+        for (row, change), version in zip(changes, versions, strict=True):
+            if version:
+                self._recorder.written(change.row, doubt_about(row))
+
+    def _set_aside(self, row: Row, error: DatabaseError) -> None:
+        log.error("record_refused", id=row.id, error=str(error))
+        self._set_aside_until[row.id] = time.monotonic() + self._lease

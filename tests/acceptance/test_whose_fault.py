@@ -1,0 +1,145 @@
+"""A relay's trouble told from a row's, on default settings and whatever the words. tests/simulation has many more."""
+
+import time
+from collections import Counter
+
+import pytest
+
+from tests.support.relay import DROP, Relay
+from tests.support.site import assert_delivered_once_at_no_cost
+from tests.support.waiting import until
+
+
+@pytest.fixture(autouse=True)
+def _mail_went_before_a_restart(site, relay):
+    site.configure(processor={"interval": "1m"})
+    site.insert("first@example.org")
+    site.run_once()
+    assert site.count("audit") == len(relay.mails) == 1
+
+
+def refuse(relay, stage, reply, prefix):
+    def script(step):
+        addresses = [step.argument] if stage == "RCPT" else step.mail.recipients
+        return reply if step.stage == stage and any(each.startswith(prefix) for each in addresses) else None
+
+    relay.script = script
+
+
+def insert_bad(site, count):
+    site.sql(
+        "INSERT INTO notifyd.queue (recipient) SELECT 'bad' || gen_random_uuid() || '@example.com'"
+        " FROM generate_series(1, %s)",
+        count,
+    )
+
+
+@pytest.mark.parametrize(("stage", "reply"), [("RCPT", "550 zorp"), ("RCPT", "553 5.1.1 zorp"), ("dot", "554 zorp")])
+def test_a_refused_account_rejects_no_row(site, relay, stage, reply):
+    relay.on(stage, reply)
+    addresses = site.insert_many(100)
+    daemon = site.start()
+    assert daemon.wait_for("relay_down")["error"] == reply
+    assert until(lambda: site.json("status")["relays_down"])[0]["reason"] == reply
+    relay.behave()
+    daemon.wait_for("relay_up")
+    until(lambda: site.make_due() or not site.count("queue", "status = 'incomplete'"))
+    assert relay.received() == Counter(["first@example.org", *addresses])
+    assert site.count("messages", "retries_left < 29") <= 5
+    assert len(daemon.events("relay_down")) == 1
+
+
+def test_the_fallback_takes_over_from_a_paused_account(site, relay):
+    with Relay() as fallback:
+        site.configure(smtp={"fallback": [{"host": "127.0.0.1", "port": fallback.port, "security": "none"}]})
+        relay.on("dot", "554 Message rejected: Sending paused for this account.")
+        site.insert_many(50)
+        assert "relay_down" in [event["event"] for event in site.run_once()]
+        assert len(fallback.mails) >= 45
+        assert site.count("messages", "status = 'rejected'") == 0
+
+
+def test_a_rolling_limit_rejects_no_row(site, relay):
+    site.configure(retry={"base_delay": "100ms"})
+    accepted = []
+
+    def ten_a_second():
+        if sum(each > time.monotonic() - 1 for each in accepted) >= 10:
+            return "554 5.7.0 The limit on the number of allowed outgoing messages was exceeded"
+        return accepted.append(time.monotonic())
+
+    relay.on("dot", ten_a_second)
+    site.insert_many(60)
+    site.start()
+    assert {row.status for row in site.drained()} == {"done"}
+
+
+@pytest.mark.parametrize("pipelining", [True, False])
+@pytest.mark.parametrize(
+    "reply", ["550 zorp", "451 4.7.0 Rate limit exceeded for this destination", DROP], ids=["550", "451", "drop"]
+)
+def test_trouble_with_some_recipients_is_no_outage(site, relay, reply, pipelining):
+    relay.extensions = ["PIPELINING"] * pipelining
+    refuse(relay, "RCPT", reply, "bad")
+    insert_bad(site, 60)
+    addresses = site.insert_many(20)
+    site.insert("ana@example.com, bad@example.com, bo@example.com")
+    insert_bad(site, 60)
+    daemon = site.start()
+    until(lambda: not site.count("queue", "retries_left = 30"), 90)
+    assert relay.received() == Counter(["first@example.org", "ana@example.com", "bo@example.com", *addresses])
+    assert site.count("messages", "status = 'rejected'") == (120 if reply == "550 zorp" else 0)
+    assert not daemon.events("relay_down")
+
+
+def test_a_control_question_mails_nobody(site, relay):
+    refuse(relay, "RCPT", "550 zorp", "bad")
+    relay.commands.clear()
+    row_id = site.insert("bad@example.com")
+    site.run_once()
+    named = relay.commands.index("RCPT TO:<first@example.org>")
+    assert (site.row(row_id).status, "DATA" in relay.commands[named:], len(relay.mails)) == ("rejected", False, 1)
+
+
+def test_good_rows_among_many_that_fail_at_the_dot_go(site, relay):
+    refuse(relay, "dot", "554 5.7.9 Message not accepted for policy reasons", "bad")
+    insert_bad(site, 100)
+    addresses = site.insert_many(10)
+    insert_bad(site, 100)
+    site.start().wait_for("relay_down")
+    until(lambda: set(addresses) <= relay.received().keys(), 90)
+    assert site.finished(site.insert(priority=1)).status == "done"
+    assert site.count("messages", "status = 'rejected'") == 0
+
+
+@pytest.mark.parametrize("when", ["while idle", "as the next mail starts"])
+def test_a_relays_goodbye_on_an_idle_connection_concerns_no_row(site, relay, when):
+    goodbye = "451 4.4.2 Timeout waiting for data from client."
+    daemon = site.start()
+    site.finished(site.insert())
+    if when == "while idle":
+        for sock in relay.sockets:
+            sock.sendall(f"{goodbye}\r\n".encode())
+    else:
+        relay.on("MAIL", goodbye, times=1)
+    assert site.finished(site.insert(retries_left=1)).status == "done"
+    assert not daemon.events("message_deferred")
+
+
+def test_a_relay_that_is_slow_to_answer_the_dot_keeps_its_connections(site, relay):
+    site.configure(smtp={"connections": 2})
+    relay.on("dot", lambda: time.sleep(1.2))
+    addresses = site.insert_many(12)
+    before = relay.connections
+    site.run_once()
+    assert_delivered_once_at_no_cost(site, relay, ["first@example.org", *addresses])
+    assert relay.connections - before <= 4
+
+
+def test_unanswered_dots_on_every_connection_are_logged_and_shown(site, relay, gate):
+    relay.on("dot", gate.hold)
+    site.insert_many(5)
+    assert site.start().wait_for("relay_slow")["connections"] == 3
+    [slow] = site.json("status")["relays_slow"]
+    assert (slow["relay"], slow["dots"]) == (f"127.0.0.1:{relay.port}", 3)
+    assert "3 unanswered" in site.cli("status").stdout
