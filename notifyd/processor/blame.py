@@ -147,9 +147,8 @@ class Blame:
         for kind in {standings[each].get("fault") for each in this.sent() if each in standings}:
             if kind:
                 self._note_innocence(kind, now).accepted_later.append(now)
-        if this.inquiry and (this.inquiry.was_contradicted or not this.inquiry.passed):
-            for verdict in filter(needs_control, this.verdicts.values()):
-                self._note_innocence(self._kind(verdict), now)
+        for verdict in this.inquiry.given_to_good_addresses if this.inquiry else []:
+            self._note_innocence(self._kind(verdict), now)
 
     def _kind(self, verdict: Verdict) -> str:
         return f"{self._relay} at {verdict.stage}: {verdict.codes or 'no reply'}"

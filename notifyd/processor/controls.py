@@ -51,8 +51,8 @@ class Inquiry:
         self.refused_controls: Verdicts = {}
         self.confirmed: set[str] = set()
         """Refused once more in the same way, while the controls passed."""
-        self.was_contradicted = False
-        """The relay changed its answer for some address from one moment to the next."""
+        self.given_to_good_addresses: list[Verdict] = []
+        """Refusals that prove nothing just now, as an address got one that is also accepted."""
         self._verdicts = verdicts
         self._unconfirmed = [address for address, each in verdicts.items() if needs_control(each) and each.is_5xx]
         self._asked_again: list[str] = []
@@ -61,19 +61,21 @@ class Inquiry:
 
     def hear(self, answers: list[Verdict | None]) -> None:
         """For each address of the question, its refusal or None."""
+        again, controls = answers[: len(self._asked_again)], answers[len(self._asked_again) :]
         if not self._asked_again:
-            by_address = dict(zip(self.question, answers, strict=True))
+            by_address = dict(zip(self.question, controls, strict=True))
             self.passed = [address for address, refusal in by_address.items() if not refusal]
             self.refused_controls = {address: refusal for address, refusal in by_address.items() if refusal}
-        elif any(answers[-CONTROLS:]) or not all(answers[:-CONTROLS]):
-            self.was_contradicted = True
-        else:
-            for address, refusal in zip(self._asked_again, answers, strict=False):
-                if refusal and refusal.codes == self._verdicts[address].codes:
-                    self.confirmed.add(address)
+        if self._asked_again or not self.passed:  # else a refused control may simply have died
+            self.given_to_good_addresses += filter(None, controls)
+        for address, refusal in zip(self._asked_again, again, strict=True):
+            if not refusal:
+                self.given_to_good_addresses.append(self._verdicts[address])
+            elif refusal.codes == self._verdicts[address].codes and not any(controls):
+                self.confirmed.add(address)
 
         self._asked_again, self._unconfirmed = self._unconfirmed[:MAX_REFUSALS], self._unconfirmed[MAX_REFUSALS:]
-        goes_on = self._asked_again and self.passed and not self.was_contradicted
+        goes_on = self._asked_again and not self.given_to_good_addresses
         self.question = self._asked_again + (self.passed * CONTROLS)[:CONTROLS] if goes_on else []
 
 
