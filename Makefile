@@ -1,7 +1,7 @@
 export PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint chaos interop bench
+.PHONY: demo test lint columns chaos interop bench
 
 demo: .venv/installed  ## three mails through a throwaway PostgreSQL and inbox
 	@scripts/need postgresql
@@ -17,6 +17,10 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+columns: .venv/installed-dev  ## after a change to the models
+	$(BIN)/python scripts/write_columns.py > notifyd/columns.new
+	mv notifyd/columns.new notifyd/columns.py
 
 chaos: .venv/installed-dev  ## 20,000 mails through every kind of fault
 	@scripts/need postgresql

@@ -18,17 +18,19 @@ SAMPLE = 5000
 
 Results = Iterator[tuple[str, str]]
 
-_SENT = {
+SENT = {
     "status": "'done'",
     "finished_at": "now() - (n %% 86400) * interval '1 s'",
     "message_id": "'<' || md5(n::text) || '@example.com>'",
     "attempts": """'[{"at": "2030-01-01T00:00:00+00:00", "relay": "sink", "outcome": "sent", "reply": "250 Ok"}]'""",
     "recipient_status": """jsonb_build_object('user' || n || '@example.com', '{"status": "sent"}'::jsonb)""",
 }
+SEARCHABLE = {"idempotency_key": "'key' || n", "metadata": "jsonb_build_object('order', n, 'year', n / 300000)"}
 _BALLAST = {
     "1,000,000 due": {"priority": "-1"},
     "1,000,000 not yet due, at 100 priorities": {"priority": "n %% 100", "send_after": "now() + interval '1 day'"},
-    "1,000,000 finished": _SENT,
+    "1,000,000 due on another route": {"route": "'bulk'", "priority": "1"},
+    "1,000,000 finished": SENT,
 }
 
 
@@ -95,11 +97,11 @@ def janitor(postgres: ThrowawayPostgres) -> Results:
     rows, runs = 300_000, []
     for _ in range(RUNS):
         with Sink() as sink, Notifyd(postgres, sink) as notifyd:
-            notifyd.insert(rows, **_SENT)
+            notifyd.insert(rows, **SENT)
             notifyd.settle()
             alone = rows / _archiving_time(notifyd, rows)
         with Sink() as sink, Notifyd(postgres, sink) as notifyd:
-            notifyd.insert(rows, **_SENT)
+            notifyd.insert(rows, **SENT)
             notifyd.fill(50_000)
             notifyd.settle()
             beside_a_drain = rows / _archiving_time(notifyd, rows)
@@ -122,13 +124,19 @@ def _archiving_time(notifyd: Notifyd, last: int) -> float:
 
 def commands(postgres: ThrowawayPostgres) -> Results:
     with Sink() as sink, Notifyd(postgres, sink) as notifyd:
-        notifyd.insert(MILLION, table="audit", id="n", **_SENT)
+        notifyd.insert(1, table="audit", id="-1", **SENT)
+        start_up = {each: median(notifyd.command(*each.split()) for _ in range(RUNS)) for each in ("status", "list")}
+        yield "start-up of a command", f"{start_up['status']:.2f} s; with a filter {start_up['list']:.2f} s"
+        notifyd.insert(MILLION, table="audit", id="n", **SENT, **SEARCHABLE)
         notifyd.settle()
-        start_up = median(notifyd.command("--version") for _ in range(RUNS))
-        yield "start-up of a command", f"{start_up:.2f} s"
-        for command in ("status", "show 123456", "list --recipient user123456@example.com"):
+        message_id = notifyd.value("SELECT message_id FROM notifyd.audit WHERE id = 123456")
+        for command in (
+            *("status", "show 123456", "list --recipient user123456@example.com", "list --key key123456"),
+            *(f"list --message-id {message_id}", "list --metadata order=123456", "list --metadata year=2"),
+        ):
             seconds = median(notifyd.command(*command.split()) for _ in range(RUNS))
-            yield f"`{command}` on 1,000,000 audit rows, beyond start-up", f"{seconds - start_up:.2f} s"
+            seconds -= start_up["list" if command.startswith("list") else "status"]
+            yield f"`{command}` on 1,000,000 audit rows, beyond start-up", f"{max(0, seconds):.2f} s"
 
 
 def memory(postgres: ThrowawayPostgres) -> Results:

@@ -21,11 +21,16 @@ groups:
 
       - alert: NotifydNothingIsAccepted
         expr: >-
-          sum(increase(notifyd_attempts_total{outcome=~"deferred|uncertain"}[20m])) > 2
-          unless sum(increase(notifyd_attempts_total{outcome="sent"}[20m])) > 0
+          sum by (route) (increase(notifyd_route_attempts_total{outcome=~"deferred|uncertain"}[20m])) > 2
+          unless sum by (route) (increase(notifyd_route_attempts_total{outcome="sent"}[20m])) > 0
         for: 5m
         labels: {severity: page}
-        annotations: {summary: "Tries fail, and no mail has been accepted for 20 minutes. Run notifyd status."}
+        annotations: {summary: "Tries fail on the route {{ $labels.route }}, and nothing is accepted. Run notifyd status."}
+
+      - alert: NotifydPauseForgotten
+        expr: max by (route) (notifyd_route_paused_seconds) > 4 * 3600
+        labels: {severity: ticket}
+        annotations: {summary: "The route {{ $labels.route }} has been paused for four hours. Run notifyd resume."}
 
       - alert: NotifydDatabaseDown
         expr: notifyd_database_up == 0

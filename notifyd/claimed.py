@@ -25,6 +25,7 @@ class Pick(Enum):
 
 
 class Want(NamedTuple):
+    route: str
     pick: Pick
     limit: int
     above_priority: int = 0
@@ -37,6 +38,7 @@ class Claimed:
 
     row: Row
     claim: str
+    route: str
     priority: int
     size: int
     content: Columns | None

@@ -19,7 +19,7 @@ _EVENTS = {
 # A counter that appears only with its first event hides that event from increase().
 for _status in list(Status)[1:]:
     metrics.outcomes.labels(_status)
-for _outcome in ("sent", "deferred", "rejected", "uncertain"):
+for _outcome in metrics.TRY_OUTCOMES:
     metrics.tries.labels(_outcome)
 
 

@@ -11,6 +11,7 @@ from notifyd.log import log
 from notifyd.rows import Change, concluded
 from notifyd.store import archive, states
 from notifyd.store.database import Database
+from notifyd.store.schema import require_current_schema
 
 
 class Janitor:
@@ -21,6 +22,7 @@ class Janitor:
 
     def run_once(self) -> Counter[str]:
         """Returns how many rows were `expired`, `archived`, `purged` and `deleted`."""
+        require_current_schema(self._database)
         counts = Counter(expired=self._conclude(), archived=self._archive(), purged=0, deleted=0)
         if (age := self._settings.janitor.retention) is not None:
             counts["deleted"] = self._in_batches(partial(archive.delete_records, older_than=age))

@@ -3,11 +3,13 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 REGISTRY = CollectorRegistry()
+TRY_OUTCOMES = ("sent", "deferred", "rejected", "uncertain")
 
 outcomes = Counter(
     "notifyd_messages", "Rows that this daemon brought to a final status.", ["status"], registry=REGISTRY
 )
 tries = Counter("notifyd_attempts", "SMTP transactions, by outcome.", ["outcome"], registry=REGISTRY)
+route_tries = Counter("notifyd_route_attempts", "The same, by route.", ["route", "outcome"], registry=REGISTRY)
 latency = Histogram(
     "notifyd_send_latency_seconds",
     "From a row's INSERT to the relay's acceptance.",

@@ -10,6 +10,7 @@ from email.message import Message
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 from notifyd.addresses import Mailbox
+from notifyd.columns import WRITTEN
 from notifyd.mail.compose import Composer
 from notifyd.mail.content import Attachment, Content, InvalidMail
 from notifyd.mail.serialise import serialise
@@ -28,15 +29,6 @@ Addresses = str | Address | Sequence[str | Address]
 # The daemon's settings aren't known here, so this checks against the most that any of them allow.
 _CHECKER = Composer(sender=Mailbox("", "sender@example.com"), max_size=250_000_000)
 _ADDRESS_HEADERS = {"recipient": "To", "cc": "Cc", "bcc": "Bcc"}
-_TEXT_COLUMNS = (
-    *_ADDRESS_HEADERS,
-    "reply_to",
-    "sender",
-    "subject",
-    "body_text",
-    "body_html",
-    "idempotency_key",
-)
 _NOT_WITH_RAW = ("reply_to", "body_text", "body_html", "headers", "attachments")
 _RANGES = {"retries_left": range(2**31), "priority": range(-(2**15), 2**15)}
 
@@ -49,6 +41,7 @@ class Columns(TypedDict, total=False):
     bcc: Addresses | None
     reply_to: Addresses | None
     sender: str | Address | None
+    return_path: str | Address | None
     subject: str | None
     body_text: str | None
     body_html: str | None
@@ -56,6 +49,7 @@ class Columns(TypedDict, total=False):
     attachments: Sequence[Attachment | Mapping[str, Any]] | None
     raw: bytes | Message | None
     retries_left: int | None
+    route: str | None
     priority: int | None
     send_after: datetime | None
     expires_at: datetime | None
@@ -114,7 +108,7 @@ def _header_text(value: Any) -> str:
 
 def _stored_form(name: str, value: Any) -> Any:
     match name, value:
-        case (("recipient" | "cc" | "bcc" | "reply_to" | "sender"), Address()):
+        case (("recipient" | "cc" | "bcc" | "reply_to" | "sender" | "return_path"), Address()):
             return _text(name, str(value))
         case (("recipient" | "cc" | "bcc" | "reply_to"), list() | tuple() | set()):
             return ", ".join(_stored_form(name, each) for each in value)
@@ -136,7 +130,7 @@ def _stored_form(name: str, value: Any) -> Any:
             if value.utcoffset() is None:
                 raise InvalidMail(f"{name}: needs a time zone, as datetime.now(UTC) has")
             return value
-        case _, str() if name in _TEXT_COLUMNS:
+        case _, str() if WRITTEN[name] == "text":
             return _text(name, value)
     raise TypeError(f"{name}: can't be of type {type(value).__name__}")
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from notifyd.cli import check, overview, repair, send, service, show
+from notifyd.cli import check, overview, pausing, repair, send, service, show
 from notifyd.cli.common import FAILED, MISCONFIGURED, Failure, complain
 from notifyd.config.loading import SettingsError
 from notifyd.store.database import DatabaseError
@@ -23,6 +23,8 @@ app.command("list")(overview.list_rows)
 app.command("show")(show.show)
 app.command("retry")(repair.retry)
 app.command("cancel")(repair.cancel)
+app.command("pause")(pausing.pause)
+app.command("resume")(pausing.resume)
 
 
 def _print_version(wanted: bool) -> None:

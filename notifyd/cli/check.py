@@ -1,5 +1,6 @@
 """check: everything that must work for mail to flow, without sending any."""
 
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -8,12 +9,15 @@ import typer
 
 from notifyd.cli import output
 from notifyd.cli.common import FAILED, MISCONFIGURED, ConfigOption, JsonOption
+from notifyd.cli.wording import holdups_in_words
 from notifyd.config.loading import SettingsError, load_settings, settings_path
 from notifyd.config.settings import RelaySettings, Settings
+from notifyd.holdups import Holdups
 from notifyd.log import silence_logging
 from notifyd.smtp.dialer import Dialer, RelayUnavailable
-from notifyd.store import schema, wakeups
+from notifyd.store import reports, schema, wakeups
 from notifyd.store.database import Database, DatabaseError
+from notifyd.store.reports import Report
 
 
 class Finding(NamedTuple):
@@ -44,27 +48,52 @@ def _findings(config: Path | None) -> Iterator[Finding]:
         yield Finding("settings", False, str(error))
         return
     yield Finding("settings", True, str(settings_path(config)))
-    yield from _database_findings(settings)
-    yield from map(_relay_finding, settings.smtp.relays)
-
-
-def _database_findings(settings: Settings) -> Iterator[Finding]:
     database = Database(settings.database.url, timeout=10)
+    yield from _database_findings(settings, database)
+    outages: dict[str, Report] = {}
+    with contextlib.suppress(DatabaseError):  # which has been reported
+        holdups = Holdups(database, settings)
+        outages = {each["relay"]: each for each in holdups.outages}
+        yield from _route_findings(settings, database, holdups)
+    for name, route in settings.all_routes.items():
+        for relay in route.relays:
+            ok, detail = _try_relay(relay, outages.get(relay.name))
+            yield Finding(f"relay {relay.name}", ok, f"route {name}: {detail}" if settings.routes else detail)
+
+
+def _database_findings(settings: Settings, database: Database) -> Iterator[Finding]:
     name, fix = "database", "check database.url, and that PostgreSQL is running"
     try:
         yield Finding(name, True, f"PostgreSQL {schema.server_version(database)}")
         name, fix = "schema", "check the role's GRANTs"
         schema.require_current_schema(database)
-        if missing := schema.missing_privileges(database):
-            yield Finding(name, False, f"the role lacks {', '.join(missing)}; {fix}")
-        else:
-            yield Finding(name, True, f"revision {schema.REVISION}")
+        yield Finding(name, *_privileges(settings, database))
         name, fix = "wake-ups", "check database.listen_url"
         yield Finding(name, *_wakeups(settings, database))
     except schema.SchemaError as error:
         yield Finding(name, False, str(error))
     except DatabaseError as error:
         yield Finding(name, False, f"{error}; {fix}")
+
+
+def _privileges(settings: Settings, database: Database) -> tuple[bool, str]:
+    for_limits = ["usage", "reservations"] if any(relay.limits for relay in settings.relays) else []
+    if missing := schema.missing_privileges(database, "queue", "audit", "leases", "outages", *for_limits):
+        return False, f"the role lacks {', '.join(missing)}; check the role's GRANTs"
+    if schema.missing_privileges(database, "pauses", "daemons"):
+        return True, f"revision {schema.REVISION}; `pause` needs GRANTs on notifyd.pauses and notifyd.daemons too"
+    return True, f"revision {schema.REVISION}"
+
+
+def _route_findings(settings: Settings, database: Database, holdups: Holdups) -> Iterator[Finding]:
+    with_rows = list(reports.queue_figures(database))[: reports.MAX_ROUTES_SHOWN]
+    for name in dict.fromkeys([*settings.all_routes, *with_rows]):
+        found: Report = holdups.of(name) | {"relays_down": []}  # each relay has a finding of its own
+        if words := holdups_in_words(name, found):
+            # Settings are checked before the daemon is restarted with them.
+            yield Finding(
+                f"route {name}", found["has_daemon"] or name in settings.all_routes, "; ".join(words.values())
+            )
 
 
 def _wakeups(settings: Settings, database: Database) -> tuple[bool, str]:
@@ -78,11 +107,13 @@ def _wakeups(settings: Settings, database: Database) -> tuple[bool, str]:
     return True, "an insert wakes the daemon"
 
 
-def _relay_finding(relay: RelaySettings) -> Finding:
+def _try_relay(relay: RelaySettings, outage: Report | None) -> tuple[bool, str]:
     try:
         Dialer(relay).dial().close()
     except RelayUnavailable as error:
-        return Finding(f"relay {relay.name}", False, str(error))
+        return False, str(error)
+    if outage and outage["refuses_mail"]:
+        return False, f"it connects, but has refused mail since {output.moment(outage['since'])}: {outage['reason']}"
     security = "no TLS" if relay.security == "none" else "TLS verified"
     login = f"logged in as {relay.username}" if relay.username else "no login"
-    return Finding(f"relay {relay.name}", True, f"connected, {security}, {login}")
+    return True, f"connected, {security}, {login}"

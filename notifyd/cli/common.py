@@ -9,9 +9,8 @@ import typer
 
 from notifyd.config.loading import load_settings
 from notifyd.config.settings import Settings
-from notifyd.config.values import parse_duration
+from notifyd.config.values import parse_duration, parse_route
 from notifyd.log import silence_logging
-from notifyd.store import reports
 from notifyd.store.database import Database
 from notifyd.store.fragments import LAST_ID
 from notifyd.store.schema import require_current_schema
@@ -38,10 +37,11 @@ def row_id(text: str) -> int:
     return int(text)
 
 
-def _search_text(text: str) -> str:
-    if not text.strip() or not text.strip().isprintable():
-        raise typer.BadParameter("must be an address, or a part of one")
-    return text.strip()
+def route_name(text: str) -> str:
+    try:
+        return parse_route(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 ConfigOption = Annotated[
@@ -49,18 +49,6 @@ ConfigOption = Annotated[
     typer.Option(metavar="FILE", readable=False, help="Settings. Else $NOTIFYD_CONFIG, else /etc/notifyd/config.toml."),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
-RecipientOption = Annotated[
-    str | None,
-    typer.Option(
-        parser=_search_text,
-        metavar="ADDRESS",
-        help="In To, Cc or Bcc: a whole address, or a part such as @example.com.",
-    ),
-]
-SinceOption = Annotated[
-    float | None,
-    typer.Option(parser=duration, metavar="DURATION", help="Finished, or else created, within this time, such as 2h."),
-]
 
 
 def open_database(config: Path | None) -> tuple[Settings, Database]:
@@ -69,11 +57,6 @@ def open_database(config: Path | None) -> tuple[Settings, Database]:
     database = Database(settings.database.url, timeout=10)
     require_current_schema(database)
     return settings, database
-
-
-def current_outages(settings: Settings, database: Database) -> list[reports.Report]:
-    """While mail waits, a daemon tries a dead relay once an interval. An older note may be out of date."""
-    return reports.outages(database, seen_within=3 * settings.processor.interval + 2 * settings.smtp.timeout)
 
 
 def complain(message: str) -> None:

@@ -17,8 +17,12 @@ def line(text: str = "") -> None:
     _write(printable(text) + "\n")
 
 
+def lines(texts: Iterable[str]) -> None:
+    _write("".join(printable(each) + "\n" for each in texts))
+
+
 def block(text: str) -> None:
-    _write("".join(printable(each.expandtabs()) + "\n" for each in text.splitlines()))
+    lines(text.expandtabs().splitlines())
 
 
 def as_json(value: object) -> None:

@@ -1,80 +1,102 @@
 """retry and cancel."""
 
-from dataclasses import asdict
+from collections import Counter
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from notifyd.cli import output
-from notifyd.cli.common import (
-    FAILED,
-    ConfigOption,
-    JsonOption,
-    RecipientOption,
-    SinceOption,
-    complain,
-    open_database,
-    row_id,
-)
-from notifyd.repairs import Repairs, Result
+from notifyd.cli.common import FAILED, ConfigOption, JsonOption, complain, open_database, row_id
+from notifyd.cli.filters import takes_filter
+from notifyd.filters import Filter
+from notifyd.repairs import BUSY, Repairs, Result
 from notifyd.rows import Status
-from notifyd.store import reports, wakeups
+from notifyd.store import wakeups
+from notifyd.store.database import Database
 
 # Resending an uncertain or a cancelled mail is a decision, so a filter must name those.
-_RETRIED_BY_DEFAULT = [Status.INCOMPLETE, Status.PARTIAL, Status.REJECTED, Status.EXPIRED]
+_RETRIED_BY_DEFAULT = (Status.INCOMPLETE, Status.PARTIAL, Status.REJECTED, Status.EXPIRED)
+_IN_A_TOTAL = {"due": "due now", "queued": "queued again", "cancelled": "cancelled", "refused": "refused"}
+
+Ids = Annotated[list[int] | None, typer.Argument(parser=row_id, metavar="ID...", help="Rows; or use a filter.")]
+DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
 
 
+@takes_filter
 def retry(
-    ids: Annotated[
-        list[int] | None, typer.Argument(parser=row_id, metavar="[ID]...", help="Rows; or use a filter.")
-    ] = None,
-    status: Annotated[
-        list[Status] | None,
-        typer.Option(case_sensitive=False, help="May be repeated. Else: incomplete, partial, rejected and expired."),
-    ] = None,
-    recipient: RecipientOption = None,
-    since: SinceOption = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")] = False,
+    wanted: Filter,
+    ids: Ids = None,
+    dry_run: DryRunOption = False,
     config: ConfigOption = None,
     json: JsonOption = False,
 ) -> None:
     """Make waiting rows due now, and queue finished ones again.
 
     A finished row is copied to a new one, for the recipients who did not get it. No row is copied twice.
-    A filter passes over rows that are scheduled for later.
+    A filter passes over rows that are scheduled for later. Unless it has --status, it takes those that are
+    incomplete, partial, rejected or expired.
     """
-    if bool(ids) == bool(status or recipient or since is not None):
-        raise typer.BadParameter("give either ids, or a filter: --status, --recipient or --since")
+    _require_ids_or_filter(ids, wanted)
     settings, database = open_database(config)
-    statuses = [each.value for each in status or _RETRIED_BY_DEFAULT]
-    chosen = ids or reports.matching(database, reports.Filter(statuses=statuses, recipient=recipient, since=since))
-    repairs = Repairs(database, max_age=settings.retry.max_age)
-    results = [repairs.retry(each, dry_run=dry_run) for each in dict.fromkeys(chosen)]
+    chosen = _chosen(database, ids, replace(wanted, statuses=wanted.statuses or _RETRIED_BY_DEFAULT), scheduled=False)
+    results = Repairs(database, max_age=settings.retry.max_age, dry_run=dry_run).retry(chosen)
     if settings.processor.wake_on_insert and not dry_run:
         wakeups.wake_daemons(database)
-    _report(results, json=json, refusal_fails=bool(ids))
+    _report(results, json=json, dry_run=dry_run, by_id=bool(ids))
 
 
+@takes_filter
 def cancel(
-    ids: Annotated[list[int], typer.Argument(parser=row_id, metavar="ID...", help="The rows to cancel.")],
+    wanted: Filter,
+    ids: Ids = None,
+    dry_run: DryRunOption = False,
     config: ConfigOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Stop rows from being sent. Exits 1 if it comes too late."""
+    """Stop rows from being sent, the next to go first.
+
+    Exits 1 if it comes too late for a row that is named by id, or if a locked row could not be cancelled.
+    """
+    _require_ids_or_filter(ids, wanted)
     settings, database = open_database(config)
-    repairs = Repairs(database, max_age=settings.retry.max_age)
-    _report([repairs.cancel(each) for each in dict.fromkeys(ids)], json=json, refusal_fails=True)
+    chosen = _chosen(database, ids, replace(wanted, statuses=wanted.statuses or (Status.INCOMPLETE,)), scheduled=True)
+    results = Repairs(database, max_age=settings.retry.max_age, dry_run=dry_run).cancel(chosen)
+    _report(results, json=json, dry_run=dry_run, by_id=bool(ids))
+    if any(each.detail == BUSY for each in results):
+        raise typer.Exit(FAILED)
 
 
-def _report(results: list[Result], *, json: bool, refusal_fails: bool) -> None:
-    failed = [each for each in results if refusal_fails and each.result == "refused"]
+def _require_ids_or_filter(ids: list[int] | None, wanted: Filter) -> None:
+    if bool(ids) == bool(wanted):
+        raise typer.BadParameter("give either ids, or a filter such as --status, --route or --since")
+
+
+def _chosen(database: Database, ids: list[int] | None, wanted: Filter, *, scheduled: bool) -> list[int]:
+    if ids:
+        return list(dict.fromkeys(ids))
+    from notifyd.store import search  # SQLAlchemy is slow to import
+
+    return search.matching(database, wanted, scheduled=scheduled)
+
+
+def _report(results: list[Result], *, json: bool, dry_run: bool, by_id: bool) -> None:
+    failed = {each for each in results if by_id and each.result == "refused"}
     if json:
-        output.as_json([asdict(each) for each in results])
+        output.as_json([each._asdict() for each in results])
     elif not results:
         output.line("No rows match.")
     else:
-        for each in results:
-            say = complain if refusal_fails and each.result == "refused" else output.line
-            say(f"row {each.id}: {each.detail}")
+        for each in sorted(failed):
+            complain(f"row {each.id}: {each.detail}")
+        output.lines(f"row {each.id}: {each.detail}" for each in results if each not in failed)
+        if len(results) > 1 or not by_id:
+            output.line(_total(results) + (" Nothing was changed: this is a dry run." if dry_run else ""))
     if failed:
         raise typer.Exit(FAILED)
+
+
+def _total(results: list[Result]) -> str:
+    counts = Counter[str](each.result for each in results)
+    parts = [f"{counts[result]} {words}" for result, words in _IN_A_TOTAL.items() if result in counts]
+    return f"Total: {', '.join(parts)}."

@@ -8,8 +8,10 @@ from typing import Annotated
 import typer
 
 from notifyd.cli import output
-from notifyd.cli.common import ConfigOption, Failure, JsonOption, current_outages, duration, open_database
+from notifyd.cli.common import ConfigOption, Failure, JsonOption, duration, open_database, route_name
+from notifyd.cli.wording import holdups_in_words
 from notifyd.config.settings import Settings
+from notifyd.holdups import Holdups
 from notifyd.mail.content import Attachment, InvalidMail
 from notifyd.producer import enqueue
 from notifyd.rows import Status
@@ -26,6 +28,8 @@ def send(
         list[Path] | None,
         typer.Option(exists=True, dir_okay=False, help="A file to attach. May be repeated."),
     ] = None,
+    route: Annotated[str | None, typer.Option(parser=route_name, metavar="NAME", help="Else [smtp] sends it.")] = None,
+    return_path: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Where its bounces go.")] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the outcome, and exit 1 unless it is done.")] = False,
     timeout: Annotated[
         float | None,
@@ -49,6 +53,8 @@ def send(
                 connection,
                 recipient=to,
                 subject=subject,
+                route=route,
+                return_path=return_path,
                 body_text=None if html else text,
                 body_html=text if html else None,
                 attachments=[Attachment(path.name, path.read_bytes()) for path in files] or None,
@@ -90,7 +96,7 @@ def _report(settings: Settings, database: Database, story: reports.Report, json:
     if json:
         output.as_json({"id": story["id"], "status": status, "last_error": error})
     if status == Status.INCOMPLETE:
-        reasons = [error, *(outage["reason"] for outage in current_outages(settings, database))]
+        reasons = [error, *holdups_in_words(story["route"], Holdups(database, settings).of(story["route"])).values()]
         reason = next(filter(None, reasons), "is `notifyd run` running?")
         raise Failure(f"row {story['id']} is not sent yet, and stays in the queue: {reason}")
     if status != Status.DONE:

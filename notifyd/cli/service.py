@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from notifyd.cli import output
-from notifyd.cli.common import FAILED, MISCONFIGURED, ConfigOption, Failure
+from notifyd.cli.common import FAILED, MISCONFIGURED, ConfigOption, Failure, complain
 from notifyd.config.loading import SettingsError, load_settings, settings_path
 from notifyd.config.settings import LogSettings
 from notifyd.log import configure_logging, log, silence_logging
@@ -20,7 +20,7 @@ def migrate(config: ConfigOption = None) -> None:
     silence_logging()
     settings = load_settings(config)
     wake = settings.processor.wake_on_insert
-    migrations.migrate(Database(settings.database.url), wake_on_insert=wake)
+    migrations.migrate(Database(settings.database.url), wake_on_insert=wake, say=complain)
     output.line(f"The schema is at revision {schema.REVISION}, and wake-ups on insert are {'on' if wake else 'off'}.")
 
 
@@ -39,7 +39,7 @@ def run(
         daemon = Daemon(settings)
         if settings.metrics.listen and not once:
             try:
-                MetricsServer(settings.metrics.listen, daemon.database)
+                MetricsServer(settings.metrics.listen, daemon.database, settings.all_routes)
             except OSError as error:
                 raise SettingsError(settings_path(config), f"metrics.listen: {error.strerror}") from None
         daemon.run_once() if once else daemon.run()

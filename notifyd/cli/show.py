@@ -7,22 +7,14 @@ from typing import Annotated
 import typer
 
 from notifyd.cli import output
-from notifyd.cli.common import ConfigOption, Failure, JsonOption, current_outages, open_database, row_id
+from notifyd.cli.common import ConfigOption, Failure, JsonOption, open_database, row_id
 from notifyd.cli.output import moment
+from notifyd.cli.wording import holdups_in_words
+from notifyd.holdups import Holdups
 from notifyd.store import reports
 from notifyd.store.reports import Report
 
-_TEXTS = (
-    "recipient",
-    "cc",
-    "bcc",
-    "reply_to",
-    "sender",
-    "subject",
-    "message_id",
-    "idempotency_key",
-    "last_error",
-)
+_TEXTS = (*reports.HEAD_COLUMNS, "route", "message_id", "idempotency_key", "last_error")
 _TIMES = (
     "created_at",
     "send_after",
@@ -47,7 +39,7 @@ def show(
         raise Failure(f"no row has the id {id}")
     if waiting := story["waiting"]:
         story["waiting"] = {
-            "reason": _why(story, current_outages(settings, database)),
+            "reason": _why(story, Holdups(database, settings).of(story["route"])),
             "until": waiting["until"],
         }
     bodies = reports.bodies(database, id) if body else {}
@@ -58,7 +50,7 @@ def show(
         _print_bodies(bodies)
 
 
-def _why(story: Report, outages: list[Report]) -> str:
+def _why(story: Report, holdups: Report) -> str:
     state = story["waiting"]
     until = moment(state["until"])
     if state["claimed"] and not state["lease_ends_at"]:
@@ -69,14 +61,15 @@ def _why(story: Report, outages: list[Report]) -> str:
         return "a daemon is sending it now"
     if state["overdue"] or not story["retries_left"]:
         return "it is out of time or tries, and the janitor will end it"
+    reasons = list(holdups_in_words(story["route"], holdups).values())
     if state["scheduled"]:
-        return f"scheduled by send_after, until {until}"
-    down = "".join(
-        f"; relay {each['relay']} is down since {moment(each['since'])}: {each['reason']}" for each in outages
-    )
-    if not state["due"]:
-        return f"the last try failed, and the next is at {until}{down}"
-    return f"due since {until}{down or '; if that is long ago, there is a backlog or no daemon is running'}"
+        own = f"scheduled by send_after, until {until}"
+    elif not state["due"]:
+        own = f"the last try failed, and the next is at {until}"
+    else:
+        own = f"due since {until}"
+        reasons = reasons or ["if that is long ago, there is a backlog or no daemon is running"]
+    return "; ".join([own, *reasons])
 
 
 def _print_story(story: Report) -> None:

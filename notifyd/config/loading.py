@@ -149,7 +149,7 @@ def _find(name: str, settings_file: Path) -> Path:
 
 
 def _explained(problem: ErrorDetails) -> str:
-    key = problem["loc"]
+    key = tuple(part for part in problem["loc"] if part != "[key]")
     variable = "NOTIFYD_" + "__".join(map(str, key)).upper()
     source = f" (from ${variable})" if variable in os.environ else ""
     match problem["type"]:
@@ -157,7 +157,9 @@ def _explained(problem: ErrorDetails) -> str:
             cause = _unknown(key)
         case "missing":
             cause = f"is required (or {key[-1]}_file)" if key[-1] in SECRETS else "is required"
-        case "model_type":
+        case "model_type" if key[:-1] == ("routes",):
+            cause = "belongs in a table with the route's name, such as [routes.bulk]"
+        case "model_type" | "dict_type":
             cause = f"must be a table, written [{_dotted(key)}]"
         case "list_type":
             cause = f"must be a list of tables, each written [[{_dotted(key)}]]"
@@ -180,6 +182,8 @@ def _unknown(key: Key) -> str:
 
 def _keys_at(where: Key) -> list[str]:
     model: type[BaseModel] = Settings
+    if where[:1] == ("routes",):  # each route has the keys of [smtp]
+        return _keys_at(("smtp", *where[2:])) if where[1:] else []
     for name in (part for part in where if isinstance(part, str)):
         annotation = model.model_fields[name].annotation if name in model.model_fields else None
         inner: list[Any] = [t for t in (annotation, *get_args(annotation)) if hasattr(t, "model_fields")]

@@ -1,15 +1,19 @@
 """Every setting, with its default. Durations are held in seconds, sizes in bytes, rates per second."""
 
+import itertools
+import json
 import ssl
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from notifyd.config.values import (
     ANY_CASE,
     DAY,
+    DEFAULT_ROUTE,
+    AccountLimit,
     Address,
     Count,
     DatabaseUrl,
@@ -19,11 +23,14 @@ from notifyd.config.values import (
     ListenAddress,
     Period,
     Rate,
+    RouteName,
     Size,
     Timeout,
     TokenUrl,
     is_loopback,
 )
+from notifyd.mail import headers
+from notifyd.mail.content import InvalidMail, custom_headers
 
 USUAL_PORTS = {"starttls": 587, "tls": 465, "none": 25}
 
@@ -72,10 +79,31 @@ class RelaySettings(Table):
     data_timeout: Timeout = 600
     messages_per_connection: Count = 100
     rate_limit: Rate | None = None
+    limits: list[AccountLimit] = []
+    headers: dict[str, str] = {}
+    name: str = Field(default_factory=lambda table: f"{table.get('host')}:{table.get('port')}")
 
-    @property
-    def name(self) -> str:
-        return f"{self.host}:{self.port}"
+    @field_validator("name")
+    @classmethod
+    def _is_a_short_line(cls, name: str) -> str:
+        if not (name.strip() and name.isprintable() and len(name) <= 200):
+            raise ValueError("must be one line of up to 200 characters")
+        return name.strip()
+
+    @field_validator("limits", mode="before")
+    @classmethod
+    def _one_limit_needs_no_brackets(cls, limits: object) -> object:
+        return limits if isinstance(limits, list) else [limits]
+
+    @field_validator("headers")
+    @classmethod
+    def _can_be_sent(cls, given: dict[str, str]) -> dict[str, str]:
+        try:
+            for name, value in custom_headers(json.dumps(given)).items():
+                headers.custom(name, value)
+        except InvalidMail as error:
+            raise ValueError(str(error).removeprefix("headers: ")) from None
+        return given
 
     @field_validator("ca_file")
     @classmethod
@@ -108,6 +136,22 @@ class SmtpSettings(RelaySettings):
     @property
     def relays(self) -> list[RelaySettings]:
         return [self, *self.fallback]
+
+    def named_apart_from(self, taken: set[str]) -> Self:
+        """Adds its relays' names to `taken`. A second account on one host gets its user name in front."""
+
+        def name_of(relay: RelaySettings) -> dict[str, str]:
+            if relay.name in taken and "name" in relay.model_fields_set:
+                raise ValueError(f'two relays have the name "{relay.name}"')
+            usual = [relay.name, *[f"{relay.username}@{relay.name}"] * bool(relay.username)]
+            numbered = (f"{relay.name}#{number}" for number in itertools.count(2))
+            taken.add(name := next(each for each in itertools.chain(usual, numbered) if each not in taken))
+            return {"name": name}
+
+        own = name_of(self)
+        return self.model_copy(
+            update=own | {"fallback": [each.model_copy(update=name_of(each)) for each in self.fallback]}
+        )
 
 
 class DkimSettings(Table):
@@ -168,12 +212,34 @@ class Settings(BaseSettings):
     database: DatabaseSettings
     mail: MailSettings
     smtp: SmtpSettings
+    routes: dict[RouteName, SmtpSettings] = {}
     dkim: list[DkimSettings] = []
     processor: ProcessorSettings = ProcessorSettings()
     retry: RetrySettings = RetrySettings()
     janitor: JanitorSettings = JanitorSettings()
     log: LogSettings = LogSettings()
     metrics: MetricsSettings = MetricsSettings()
+
+    @property
+    def all_routes(self) -> dict[str, SmtpSettings]:
+        return {DEFAULT_ROUTE: self.smtp, **self.routes}
+
+    @property
+    def relays(self) -> list[RelaySettings]:
+        return [relay for route in self.all_routes.values() for relay in route.relays]
+
+    @field_validator("smtp")
+    @classmethod
+    def _relays_differ_in_name(cls, smtp: SmtpSettings) -> SmtpSettings:
+        return smtp.named_apart_from(set())
+
+    @field_validator("routes")
+    @classmethod
+    def _routes_differ_in_name(cls, routes: dict[str, SmtpSettings], info: ValidationInfo) -> dict[str, SmtpSettings]:
+        if DEFAULT_ROUTE in routes:
+            raise ValueError(f"the route {DEFAULT_ROUTE} is [smtp]; give this one another name")
+        taken = {relay.name for relay in info.data["smtp"].relays} if "smtp" in info.data else set()
+        return {name: route.named_apart_from(taken) for name, route in routes.items()}
 
     @classmethod
     def settings_customise_sources(

@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 import psycopg
@@ -13,6 +13,9 @@ from pydantic_settings import NoDecode
 from notifyd.addresses import Mailbox, ascii_domain, parse_one
 
 DAY = 86400
+LONGEST_LIMIT = 31 * DAY
+DEFAULT_ROUTE = "default"
+
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": DAY}
 _BYTES = {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
@@ -20,6 +23,18 @@ _BYTES = {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2
 class Endpoint(NamedTuple):
     host: str
     port: int
+
+
+class Limit(NamedTuple):
+    amount: int
+    unit: Literal["messages", "recipients"]
+    span: int
+    """The window, in seconds."""
+
+    def __str__(self) -> str:
+        unit = next(unit for unit in "dhms" if self.span % _SECONDS[unit] == 0)
+        times = self.span // _SECONDS[unit]
+        return f"{self.amount} {self.unit}/{'' if times == 1 else times}{unit}"
 
 
 def parse_duration(value: object) -> float:
@@ -55,6 +70,25 @@ def _per_second(value: object) -> float:
     if not parts:
         raise ValueError('must be recipients per s, m, h or d, such as "30/m"')
     return int(parts[1]) / _SECONDS[parts[2]]
+
+
+def parse_route(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,63}", name := text.strip().lower()):
+        raise ValueError("a route's name has up to 64 letters, digits, dots, - and _")
+    return name
+
+
+def _limit(value: object) -> Limit:
+    parts = re.fullmatch(
+        r"([1-9]\d{0,8}|[1-9]\d{0,2}(?:[,_]\d{3}){1,2}) *(message|e?-?mail|recipient)s? *(?:/|per ) *"
+        r"([1-9]\d{0,6})? *(s|sec|seconds?|m|min|minutes?|h|hours?|d|days?)",
+        str(value).strip().lower(),
+    )
+    if not parts:
+        raise ValueError('must be messages or recipients per s, m, h or d, such as "30 messages/m"')
+    if (span := int(parts[3] or 1) * int(_SECONDS[parts[4][0]])) > LONGEST_LIMIT:
+        raise ValueError("must be for 31 days at most")
+    return Limit(int(re.sub("[,_]", "", parts[1])), "recipients" if parts[2] == "recipient" else "messages", span)
 
 
 def _whole_number(value: object) -> object:
@@ -116,6 +150,8 @@ Period = Annotated[float, Field(ge=0.01), BeforeValidator(parse_duration)]
 Timeout = Annotated[float, Field(ge=0.01, le=DAY), BeforeValidator(parse_duration)]
 Size = Annotated[int, BeforeValidator(_size)]
 Rate = Annotated[float, BeforeValidator(_per_second)]
+AccountLimit = Annotated[Limit, PlainValidator(_limit)]
+RouteName = Annotated[str, AfterValidator(parse_route)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
 Host = Annotated[str, AfterValidator(_host)]
 Domain = Annotated[str, AfterValidator(ascii_domain)]

@@ -2,7 +2,8 @@
 
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
@@ -15,35 +16,54 @@ from notifyd import metrics, pulse
 from notifyd.config.values import Endpoint
 from notifyd.store import reports
 from notifyd.store.database import Database, DatabaseError
+from notifyd.store.routes import EVERY_ROUTE
 
 
 class _QueueFigures(Collector):
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, routes: Iterable[str]) -> None:
         self._database = database
+        self._routes = list(routes)
 
     def collect(self) -> Iterator[Metric]:
+        up = partial(GaugeMetricFamily, "notifyd_database_up", "Whether this scrape could read the queue.")
         try:
-            queue = reports.queue_figures(self._database)
+            by_route, paused_for = reports.queue_figures(self._database), reports.paused_for(self._database)
         except DatabaseError:
-            queue = None
-        yield GaugeMetricFamily("notifyd_database_up", "Whether this scrape could read the queue.", value=bool(queue))
-        if queue:
-            depth = GaugeMetricFamily("notifyd_queue_depth", "Incomplete rows.", labels=["state"])
-            for state in ("due", "waiting", "in_flight"):
-                depth.add_metric([state], queue[state])
-            yield depth
-            age = queue["oldest_due_age_s"] or 0
-            yield GaugeMetricFamily("notifyd_oldest_due_age_seconds", "How long a row has been due.", value=age)
+            yield up(value=0)
+            return
+        yield up(value=1)
+        queue = reports.in_all(by_route.values())
+        depth = GaugeMetricFamily("notifyd_queue_depth", "Incomplete rows.", labels=["state"])
+        for state in reports.QUEUE_STATES:
+            depth.add_metric([state], queue[state])
+        yield depth
+        age = queue["oldest_due_age_s"] or 0
+        yield GaugeMetricFamily("notifyd_oldest_due_age_seconds", "How long a row has been due.", value=age)
+        yield from self._for_each_route(by_route, paused_for)
+
+    def _for_each_route(self, by_route: dict[str, reports.Report], paused_for: dict[str, float]) -> Iterator[Metric]:
+        depth = GaugeMetricFamily("notifyd_route_queue_depth", "Incomplete rows.", labels=["route", "state"])
+        age = GaugeMetricFamily(
+            "notifyd_route_oldest_due_age_seconds", "How long a row has been due.", labels=["route"]
+        )
+        paused = GaugeMetricFamily("notifyd_route_paused_seconds", "0 unless it is paused.", labels=["route"])
+        for route in {*self._routes, *list(by_route)[: reports.MAX_ROUTES_SHOWN], *paused_for} - {EVERY_ROUTE}:
+            figures = by_route.get(route) or reports.in_all([])
+            for state in reports.QUEUE_STATES:
+                depth.add_metric([route, state], figures[state])
+            age.add_metric([route], figures["oldest_due_age_s"] or 0)
+            paused.add_metric([route], max(paused_for.get(route, 0), paused_for.get(EVERY_ROUTE, 0)))
+        yield from (depth, age, paused)
 
 
 class MetricsServer(ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
 
-    def __init__(self, address: Endpoint, database: Database) -> None:
+    def __init__(self, address: Endpoint, database: Database, routes: Iterable[str]) -> None:
         """Raises OSError if the address can't be had."""
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        self.queue_figures = _QueueFigures(database)
+        self.queue_figures = _QueueFigures(database, routes)
         super().__init__(address, _Handler)
         threading.Thread(target=self.serve_forever, args=(60,), name="metrics", daemon=True).start()
 

@@ -1,8 +1,10 @@
 """The daemon's life, from the schema check to the last record."""
 
+import contextlib
 import signal
 import threading
 import time
+from collections.abc import Iterator
 from importlib.metadata import version
 
 from notifyd import pulse
@@ -14,10 +16,11 @@ from notifyd.log import log
 from notifyd.processor.run import Processor
 from notifyd.store import wakeups
 from notifyd.store.database import Database, DatabaseDown
-from notifyd.store.schema import require_current_schema
+from notifyd.store.schema import SchemaError, require_current_schema
 
 _WATCH_EVERY = 1
 _GRACE_AFTER_A_CRASH = 3
+_LOOK_FOR_RESUME_EVERY = 0.5
 _SHORTEST_STATEMENT_TIMEOUT = 5
 
 
@@ -32,7 +35,7 @@ class Daemon:
         timeout = max(settings.processor.lease / 2, _SHORTEST_STATEMENT_TIMEOUT)
         self.database = Database(settings.database.url, timeout=timeout)
         self._stopping = threading.Event()
-        self._dead_threads: list[str] = []
+        self._failure: Exception | None = None
         self._janitor = Janitor(self.database, settings)
         self._processor = Processor(self.database, settings, self._thread_died)
         self._wedged: list[str] = []
@@ -43,22 +46,19 @@ class Daemon:
     def run_once(self) -> None:
         """Each job once. Raises SchemaError, DatabaseError and ThreadDied."""
         require_current_schema(self.database)
-        failures: list[Exception] = []
 
         def both_jobs() -> None:
             try:
                 log.info("processor_finished", **self._processor.run_once())
                 self._janitor.run_once()
             except Exception as error:
-                failures.append(error)
+                self._fail(error)
             self._stop()
 
         worker = threading.Thread(target=both_jobs, daemon=True)
         worker.start()
         self._stopping.wait()
         self._wind_down(worker)
-        if failures:
-            raise failures[0]
 
     def run(self) -> None:
         """Until SIGTERM or SIGINT. Raises SchemaError, ThreadDied, or DatabaseError if the schema may not be read."""
@@ -73,7 +73,8 @@ class Daemon:
             version=version("notifyd"),
             processor_interval_s=processor.interval,
             janitor_interval_s=janitor.interval,
-            relays=[relay.name for relay in self._settings.smtp.relays],
+            relays=[relay.name for relay in self._settings.relays],
+            routes=list(self._settings.all_routes),
         )
         while not checked and self._feed_watchdog_and_wait():
             checked = self._schema_is_checked()
@@ -88,11 +89,22 @@ class Daemon:
         log.info("daemon_stopped")
 
     def _process(self) -> float | None:
-        self._processor.run_once()
-        return self._processor.seconds_until_needed() if self._settings.processor.wake_on_insert else None
+        with self._ending_on_a_newer_schema():
+            self._processor.run_once()
+        if self._settings.processor.wake_on_insert:
+            return self._processor.seconds_until_needed()
+        return _LOOK_FOR_RESUME_EVERY if self._processor.paused_routes else None
 
     def _tidy(self) -> None:
-        self._janitor.run_once()
+        with self._ending_on_a_newer_schema():
+            self._janitor.run_once()
+
+    @contextlib.contextmanager
+    def _ending_on_a_newer_schema(self) -> Iterator[None]:
+        try:
+            yield
+        except SchemaError as error:
+            self._fail(error)
 
     def _listen(self, job: Job) -> None:
         def wake() -> None:
@@ -123,7 +135,10 @@ class Daemon:
 
     def _thread_died(self, name: str) -> None:
         """Its rows would be held for ever. After an exit, their leases run out and a daemon takes them over."""
-        self._dead_threads.append(name)
+        self._fail(ThreadDied(f"a thread died: {name}"))
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = self._failure or error
         self._stop()
 
     def _stop(self) -> None:
@@ -134,11 +149,11 @@ class Daemon:
     def _wind_down(self, processor: threading.Thread) -> None:
         """The janitor isn't waited for: each of its statements is all or nothing."""
         grace = self._settings.processor.shutdown_grace
-        grace = min(grace, _GRACE_AFTER_A_CRASH) if self._dead_threads else grace
+        grace = min(grace, _GRACE_AFTER_A_CRASH) if isinstance(self._failure, ThreadDied) else grace
         deadline = time.monotonic() + grace
         systemd.notify("STOPPING=1", f"EXTEND_TIMEOUT_USEC={int((grace + 10) * 1e6)}")
         if processor.is_alive():
             processor.join(grace)
         self._processor.close(max(0, deadline - time.monotonic()))
-        if self._dead_threads:
-            raise ThreadDied(f"a thread died: {', '.join(self._dead_threads)}")
+        if self._failure:
+            raise self._failure

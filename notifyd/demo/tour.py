@@ -17,7 +17,8 @@ from pydantic import SecretStr
 
 from notifyd.demo.inbox import Inbox
 from notifyd.demo.postgres import DemoError, ThrowawayPostgres
-from notifyd.store import migrations, reports
+from notifyd.filters import Filter
+from notifyd.store import migrations, search
 from notifyd.store.database import Database
 
 _PATIENCE = 60
@@ -67,7 +68,7 @@ def tour(say: Callable[[str], None], table: Callable[..., None]) -> None:
         table([[to, mail["Subject"]] for to, mail in mails], header=["the inbox has mail for", "subject"])
         say("")
         say("notifyd.audit:")
-        rows = reports.newest(database, reports.Filter(statuses=[]), inserted)
+        rows = search.newest(database, Filter(), inserted)
         columns = ["id", "recipient", "status", "retries_left", "last_error"]
         table([[row[name] for name in columns] for row in reversed(rows)], header=columns)
     say("")

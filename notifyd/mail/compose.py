@@ -1,6 +1,7 @@
 """Putting a mail together: its envelope, its headers and its body."""
 
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from email.utils import format_datetime
@@ -39,6 +40,8 @@ class Composer:
     return_path: Mailbox | None = None
     redirect_to: Mailbox | None = None
     keys: tuple[SigningKey, ...] = ()
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """For each mail that lacks them."""
 
     def compose(
         self,
@@ -51,7 +54,8 @@ class Composer:
     ) -> Mail:
         """Raises InvalidMail. `stamp` is an earlier try's; `ascii_only` is for a relay that takes nothing else."""
         to, cc, bcc = columns.recipients(content)
-        sender = columns.sender(content.sender)
+        sender = columns.one_mailbox("sender", content.sender)
+        return_path = columns.one_mailbox("return_path", content.return_path)
         raw = None if content.raw is None else RawMessage(content.raw, ascii_only=ascii_only)
         author = (raw and _author(raw)) or sender or self.sender
         stamp = stamp or Stamp(f"<{uuid.uuid4().hex}@{author.domain}>", format_datetime(now))
@@ -60,13 +64,13 @@ class Composer:
             if is_retry:
                 raw.remove("Message-ID", "Date")  # or the mail store would drop it as a copy
             stamp = Stamp(raw.get("Message-ID") or stamp.message_id, raw.get("Date") or stamp.date)
-            data = _completed(raw, author, stamp)
+            data = _completed(raw, author, stamp, self.headers)
         else:
-            data = _built(content, author, to, cc, stamp, ascii_only)
+            data = _built(content, author, to, cc, stamp, self.headers, ascii_only)
 
         self.check_size(len(data))
         return Mail(
-            return_path=(self.return_path or sender or author).address,
+            return_path=(return_path or self.return_path or sender or author).address,
             recipients=[each.address for each in ([self.redirect_to] if self.redirect_to else to + cc + bcc)],
             stamp=stamp,
             data=signature(data, author.domain, self.keys) + data,
@@ -78,7 +82,13 @@ class Composer:
 
 
 def _built(
-    content: Content, author: Mailbox, to: list[Mailbox], cc: list[Mailbox], stamp: Stamp, ascii_only: bool
+    content: Content,
+    author: Mailbox,
+    to: list[Mailbox],
+    cc: list[Mailbox],
+    stamp: Stamp,
+    defaults: Mapping[str, str],
+    ascii_only: bool,
 ) -> bytes:
     if ascii_only and not author.address.isascii():
         raise InvalidMail(f"sender: {author.address} needs SMTPUTF8, which the relay doesn't offer")
@@ -96,6 +106,7 @@ def _built(
     head.append(f"Date: {stamp.date}\r\nMessage-ID: {stamp.message_id}\r\n")
 
     custom = columns.custom_headers(content.headers)
+    custom |= {name: value for name, value in defaults.items() if name.lower() not in map(str.lower, custom)}
     try:
         head += [headers.custom(name, value) for name, value in custom.items()]
     except InvalidMail as error:
@@ -113,13 +124,13 @@ def _author(raw: RawMessage) -> Mailbox | None:
     return next(iter(columns.mailboxes("raw: From", raw.get("From"))), None)
 
 
-def _completed(raw: RawMessage, author: Mailbox, stamp: Stamp) -> bytes:
+def _completed(raw: RawMessage, author: Mailbox, stamp: Stamp, defaults: Mapping[str, str]) -> bytes:
     required = {
-        "From": headers.addresses("From", [author], ascii_only=False),
-        "Date": f"Date: {stamp.date}\r\n",
-        "Message-ID": f"Message-ID: {stamp.message_id}\r\n",
-        "Auto-Submitted": _AUTO_SUBMITTED,
-    }
+        "from": headers.addresses("From", [author], ascii_only=False),
+        "date": f"Date: {stamp.date}\r\n",
+        "message-id": f"Message-ID: {stamp.message_id}\r\n",
+        "auto-submitted": _AUTO_SUBMITTED,
+    } | {name.lower(): headers.custom(name, value) for name, value in defaults.items()}
     missing = [name for name in required if not raw.get(name)]
     raw.remove("Bcc", "Resent-Bcc", *missing)
     return "".join(required[name] for name in missing).encode() + raw.as_bytes()

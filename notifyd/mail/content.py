@@ -23,7 +23,7 @@ _OWNED_HEADERS = {
     "resent-bcc": "use the bcc column",
     "reply-to": "use the reply_to column",
     "subject": "use the subject column",
-    "return-path": "use the mail.return_path setting",
+    "return-path": "use the return_path column",
     "dkim-signature": "use the dkim setting",
 } | dict.fromkeys(
     ["date", "message-id", "mime-version", "content-type", "content-transfer-encoding"],
@@ -68,6 +68,7 @@ class Content(NamedTuple):
     headers: str | None = None
     attachments: str | None = None
     raw: bytes | None = None
+    return_path: str | None = None
 
 
 def mailboxes(column: str, text: str | None) -> list[Mailbox]:
@@ -81,10 +82,10 @@ def mailboxes(column: str, text: str | None) -> list[Mailbox]:
         raise InvalidMail(f"{column}: {error}") from None
 
 
-def sender(text: str | None) -> Mailbox | None:
-    found = mailboxes("sender", text)
+def one_mailbox(column: str, text: str | None) -> Mailbox | None:
+    found = mailboxes(column, text)
     if len(found) > 1:
-        raise InvalidMail(f"sender: needs one address, and has {len(found)}")
+        raise InvalidMail(f"{column}: needs one address, and has {len(found)}")
     return found[0] if found else None
 
 

@@ -6,6 +6,8 @@ from notifyd.claimed import Claimed
 from notifyd.processor.outcomes import Outcome
 from notifyd.processor.relay import Slot
 
+Event = Literal["relay_down", "relay_up", "relay_slow", "relay_crowded", "route_paused", "route_resumed"]
+
 
 class Send(NamedTuple):
     slot: Slot
@@ -24,16 +26,17 @@ class Record(NamedTuple):
 
 
 class Announce(NamedTuple):
-    event: Literal["relay_down", "relay_up", "relay_slow", "relay_crowded"]
-    relay: str
+    event: Event
     details: dict[str, object]
 
 
 class NoteOutage(NamedTuple):
-    """Store it for `status` and `show`. With no reason, there is none."""
+    """Store it for `status`, `show` and `check`. With no reason, there is none."""
 
     relay: str
+    route: str
     reason: str | None
+    refuses_mail: bool = False
 
 
 class WakeRun:

@@ -3,16 +3,15 @@
 It has no lock, socket, SQL or clock. `driver.py` supplies those, and the tests' simulation supplies its own.
 """
 
-import math
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from notifyd.claimed import Claimed, Want
 from notifyd.config.settings import Settings
-from notifyd.processor.actions import Action, Announce, Check, NoteOutage, Record, Send, WakeRun
+from notifyd.processor.actions import Action, Announce, Check, Event, NoteOutage, Record, Send, WakeRun
 from notifyd.processor.blame import Ruling, Transaction
 from notifyd.processor.health import State, Trouble
 from notifyd.processor.outcomes import Defer, Outcome, Try
-from notifyd.processor.pacing import SOON
 from notifyd.processor.relay import Relay, Slot
 from notifyd.processor.route import Route
 from notifyd.smtp.faults import Fate, Stage
@@ -23,65 +22,79 @@ class Unreachable:
     reason: str
 
 
-Result = Transaction | Unreachable | Outcome
+@dataclass(frozen=True, slots=True)
+class LimitReached:
+    wait: float
+    error: str | None = None
+
+
+Result = Transaction | Unreachable | LimitReached | Outcome
 
 
 class Dispatcher:
     def __init__(self, settings: Settings) -> None:
         self.actions: list[Action] = []
         self._longest_pause = settings.processor.interval
-        self.route = Route(settings.smtp, longest_pause=self._longest_pause)
+        self._routes = {
+            name: Route(name, each, longest_pause=self._longest_pause) for name, each in settings.all_routes.items()
+        }
+        self.relays = [relay for route in self._routes.values() for relay in route.relays]
         self._is_stopped = False
 
     # From the run, which claims.
 
     def rows_may_be_due(self, _now: float) -> None:
-        self.route.may_have_due_rows = True
+        for route in self._routes.values():
+            route.may_have_due_rows = True
 
-    def tick(self, now: float) -> None:
-        """Starts, gives back and announces whatever has only been waiting for time to pass."""
-        route = self.route
-        self._start_sends(route, now)
-        self._give_back(route.take_stale(now))
-        for relay in route.standbys():
-            self._start_check(relay, now)
-        for relay in route.relays:
+    def pauses_read(self, _now: float, paused: Collection[str]) -> None:
+        for route in self._routes.values():
+            if route.is_paused != (route.name in paused):
+                route.is_paused = not route.is_paused
+                event: Event = "route_paused" if route.is_paused else "route_resumed"
+                self.actions.append(Announce(event, {"route": route.name}))
+                self._give_back(route.take_all())
+
+    def tick(self, now: float) -> list[Want]:
+        """Does whatever was only waiting for time to pass. Returns what to claim, each to be passed to `claimed`."""
+        for route in self._routes.values():
+            self._start_sends(route, now)
+            self._give_back(route.take_stale(now))
+            for relay in route.standbys():
+                self._start_check(relay, now)
+        for relay in self.relays:
             was_slow, relay.is_slow = relay.is_slow, relay.is_held_by_slow_dots(now)
             if relay.is_slow and not was_slow:
-                self.actions.append(Announce("relay_slow", relay.name, {"connections": len(relay.busy_since())}))
-
-    def want(self, now: float) -> Want | None:
-        return None if self._is_stopped else self.route.want(now)
+                self._announce("relay_slow", relay, connections=len(relay.busy_since()))
+        return [] if self._is_stopped else [want for route in self._routes.values() if (want := route.want(now))]
 
     def claimed(self, now: float, want: Want, rows: list[Claimed]) -> None:
-        route = self.route
+        route = self._routes[want.route]
         route.add(want, rows)
         self._start_sends(route, now)
-        if not rows and (relay := route.next_relay(now)) and relay.health.state is State.UNREACHABLE:
-            self._start_check(relay, now)
         if rows:
             self._wake_run_if_needed(route, now)
+        elif (relay := route.next_relay(now)) and relay.health.state is State.UNREACHABLE:
+            self._start_check(relay, now)
 
     def is_idle(self, _now: float) -> bool:
-        return not self.route.ready and not any(relay.busy_since() for relay in self.route.relays)
+        return all(route.is_idle() for route in self._routes.values())
 
     def seconds_until_tick(self, now: float) -> float:
-        route = self.route
-        times = [relay.probe_at for relay in route.relays if relay.health.has_outage]
-        times += [relay.pacing.next_start - (0 if route.ready else SOON / 2) for relay in route.relays]
-        return min((time - now for time in times if time > now), default=math.inf)
+        return min(route.seconds_until_tick(now) for route in self._routes.values())
 
-    def is_held_back(self, now: float) -> bool:
-        """Whether due rows would go soon, although none is claimed at this moment."""
-        return self.route.is_held_back(now)
+    def routes_held_back(self, now: float) -> list[str]:
+        return [route.name for route in self._routes.values() if route.is_held_back(now)]
 
-    def seconds_until_needed(self, now: float, due_in: float) -> float:
-        route = self.route
-        checks = [relay.probe_at - now for relay in route.standbys() if relay.health.has_outage]
-        return min([max(due_in, route.seconds_until_usable(now)), *checks])
+    def seconds_until_needed(self, now: float, due_in: Mapping[str, float]) -> float:
+        """`due_in` has, for each route, the seconds until a row is due."""
+        routes = self._routes.values()
+        checks = [relay.probe_at - now for route in routes for relay in route.standbys() if relay.health.has_outage]
+        return min([*(max(due_in[route.name], route.seconds_until_usable(now)) for route in routes), *checks])
 
     def give_back_all(self, _now: float) -> None:
-        self._give_back(self.route.take_all())
+        for route in self._routes.values():
+            self._give_back(route.take_all())
 
     def stop(self, now: float) -> None:
         """Start no further send."""
@@ -94,8 +107,9 @@ class Dispatcher:
         slot.relay.pacing.charge(recipients - 1)
 
     def follower(self, now: float, slot: Slot) -> Claimed | None:
-        claimed = self.route.follower(slot.relay, now)
-        self._wake_run_if_needed(self.route, now)
+        route = self._routes[slot.relay.route]
+        claimed = route.follower(slot.relay, now)
+        self._wake_run_if_needed(route, now)
         return claimed
 
     def dot_is_late(self, _now: float, slot: Slot, sent_at: float) -> None:
@@ -118,6 +132,10 @@ class Dispatcher:
         elif isinstance(result, Unreachable):
             self._could_not_connect(slot, result.reason, began, now)
             result = Defer(f"relay {relay.name}: {result.reason}")
+        elif isinstance(result, LimitReached):
+            relay.pacing.limit_reached(result.wait, now)
+            self._give_back(self._routes[relay.route].take_all())
+            result = Defer(result.error)
         elif relay.health.has_outage and began >= relay.health.since:
             relay.health.was_not_asked(now)
         self.actions.append(Record(claimed, result))
@@ -131,15 +149,15 @@ class Dispatcher:
 
     def freed(self, now: float, slot: Slot, is_connected: bool) -> None:
         slot.busy_since, slot.dot_sent_at, slot.is_connected = None, None, is_connected
-        self._start_sends(self.route, now)
-        self._wake_run_if_needed(self.route, now)
+        self._start_sends(self._routes[slot.relay.route], now)
+        self._wake_run_if_needed(self._routes[slot.relay.route], now)
 
     def hung_up(self, _now: float, slot: Slot) -> None:
         if slot.busy_since is None:
             slot.is_connected = False
 
     def _start_sends(self, route: Route, now: float) -> None:
-        if self._is_stopped:
+        if self._is_stopped or route.is_paused:
             self._give_back(route.take_all())
         while start := route.next_start(now):
             relay, claimed = start
@@ -154,11 +172,11 @@ class Dispatcher:
         self.actions += [Record(claimed, Defer()) for claimed in rows]
 
     def _wake_run_if_needed(self, route: Route, now: float) -> None:
-        if route.needs_attention(now) or self.is_idle(now):
+        if route.needs_attention(now):
             self.actions.append(WakeRun())
 
     def _judge(self, slot: Slot, claimed: Claimed, this: Transaction, began: float, now: float) -> Try:
-        relay, route = slot.relay, self.route
+        relay, route = slot.relay, self._routes[slot.relay.route]
         health, had_outage = relay.health, relay.health.has_outage
         ruling = relay.blame.rule(claimed, this, during_outage=had_outage)
         if this.sent():
@@ -185,7 +203,7 @@ class Dispatcher:
         )
 
     def _after_trouble(self, slot: Slot, ruling: Ruling, trouble: Trouble, this: Transaction, now: float) -> None:
-        relay, route = slot.relay, self.route
+        relay, route = slot.relay, self._routes[slot.relay.route]
         if relay.health.has_outage:
             relay.blame.note_outage(ruling, this.at.timestamp())
         elif len(relay.health.failed_rows) > 1:
@@ -217,17 +235,20 @@ class Dispatcher:
 
     def _crowd(self, relay: Relay, connections: int, reason: str, now: float) -> None:
         relay.pacing.crowded(connections, now)
-        self.actions.append(Announce("relay_crowded", relay.name, {"connections": connections, "error": reason}))
+        self._announce("relay_crowded", relay, connections=connections, error=reason)
 
     def _announce_change(self, relay: Relay, had_outage: bool) -> None:
         health = relay.health
         if health.has_outage:
             if not had_outage:
-                self.actions.append(Announce("relay_down", relay.name, {"error": health.reason}))
-            self.actions.append(NoteOutage(relay.name, health.reason))
+                self._announce("relay_down", relay, error=health.reason)
+            self.actions.append(NoteOutage(relay.name, relay.route, health.reason, health.state is State.DOWN))
         elif health.state is State.UP and (had_outage or not relay.has_worked):
             if had_outage:
                 relay.pacing.uncrowd()
-                self.actions.append(Announce("relay_up", relay.name, {}))
+                self._announce("relay_up", relay)
             relay.has_worked = True  # an earlier daemon may have left a note
-            self.actions.append(NoteOutage(relay.name, None))
+            self.actions.append(NoteOutage(relay.name, relay.route, None))
+
+    def _announce(self, event: Event, relay: Relay, **details: object) -> None:
+        self.actions.append(Announce(event, {"relay": relay.name, "route": relay.route, **details}))

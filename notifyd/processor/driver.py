@@ -19,7 +19,7 @@ Answer = TypeVar("Answer")
 Inbox = SimpleQueue[Send | Check | None]
 """A sender's work. None tells it to stop."""
 
-_LEVELS = {"relay_down": "error", "relay_up": "info", "relay_slow": "warning", "relay_crowded": "debug"}
+_LEVELS = {"relay_down": "error", "relay_slow": "warning", "relay_crowded": "debug", "route_paused": "warning"}
 
 
 class Driver:
@@ -28,10 +28,12 @@ class Driver:
         self._recorder = recorder
         self._wake_run = wake_run
         self._lock = threading.Lock()
-        self._outage_notes: dict[str, str | None] = {}
+        self._outage_notes: dict[str, NoteOutage] = {}
         self.inboxes: dict[Slot, Inbox] = {}
-        for relay in dispatcher.route.relays:
+        for relay in dispatcher.relays:
             metrics.relay_up.labels(relay.name).set(1)
+            for outcome in metrics.TRY_OUTCOMES:
+                metrics.route_tries.labels(relay.route, outcome)
             self.inboxes |= {slot: SimpleQueue() for slot in relay.slots}
 
     def call(
@@ -49,10 +51,10 @@ class Driver:
                 self._carry_out(action)
             return answer
 
-    def take_outage_notes(self) -> dict[str, str | None]:
+    def take_outage_notes(self) -> list[NoteOutage]:
         with self._lock:
             notes, self._outage_notes = self._outage_notes, {}
-            return notes
+            return list(notes.values())
 
     def _carry_out(self, action: Action) -> None:
         match action:
@@ -62,9 +64,9 @@ class Driver:
                 self.inboxes[action.slot].put(action)
             case WakeRun():
                 self._wake_run()
-            case NoteOutage(relay, reason):
-                self._outage_notes[relay] = reason
-            case Announce(event, relay, details):
-                getattr(log, _LEVELS[event])(event, relay=relay, **details)
+            case NoteOutage():
+                self._outage_notes[action.relay] = action
+            case Announce(event, details):
+                getattr(log, _LEVELS.get(event, "info"))(event, **details)
                 if event in ("relay_down", "relay_up"):
-                    metrics.relay_up.labels(relay).set(event == "relay_up")
+                    metrics.relay_up.labels(details["relay"]).set(event == "relay_up")

@@ -1,4 +1,4 @@
-"""How fast a working relay may be used: its rate limit, and how many connections it takes. Pure."""
+"""How fast a working relay may be used: its rate and account limits, and how many connections it takes. Pure."""
 
 import math
 
@@ -6,11 +6,15 @@ SOON = 0.25
 """A row is claimed only if it can start within this many seconds."""
 
 _CROWDED_FOR = 15
+# Room may come sooner than was said, when a send that is under way fails.
+_LONGEST_HOLD = 10
 
 
 class Pacing:
-    def __init__(self, *, connections: int, rate: float | None, longest_pause: float) -> None:
-        self.next_start = -math.inf
+    def __init__(self, *, connections: int, rate: float | None, has_limits: bool, longest_pause: float) -> None:
+        self.is_limited = has_limits or rate is not None
+        self.held_until = -math.inf
+        self._paid_until = -math.inf
         self._connections = connections
         self._rate = rate
         self._crowded_for = min(_CROWDED_FOR, longest_pause)
@@ -18,26 +22,31 @@ class Pacing:
         self._crowded_until = -math.inf
 
     @property
-    def is_limited(self) -> bool:
-        return self._rate is not None
+    def next_start(self) -> float:
+        return max(self._paid_until, self.held_until)
 
     def connections(self, now: float) -> int:
         return self._crowded_at if now < self._crowded_until else self._connections
 
     def starts_soon(self, now: float) -> int:
-        """How many sends the rate limit lets start within SOON."""
+        """How many sends the limits let start within SOON."""
+        if now < self.held_until:
+            return 0
         if not self._rate:
             return self._connections
-        return max(0, math.floor((SOON - max(0, self.next_start - now)) * self._rate) + 1)
+        return max(0, math.floor((SOON - max(0, self._paid_until - now)) * self._rate) + 1)
 
     def started(self, now: float) -> None:
         """Pays for one recipient. The mail isn't built yet, so `charge` follows for the others."""
-        self.next_start = max(self.next_start, now)
+        self._paid_until = max(self._paid_until, now)
         self.charge(1)
 
     def charge(self, recipients: int) -> None:
         if self._rate:
-            self.next_start += recipients / self._rate
+            self._paid_until += recipients / self._rate
+
+    def limit_reached(self, wait: float, now: float) -> None:
+        self.held_until = now + min(wait, _LONGEST_HOLD)
 
     def crowded(self, connections: int, now: float) -> None:
         """The relay may allow fewer connections than are set."""

@@ -3,10 +3,11 @@
 import contextlib
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from notifyd.claimed import Claimed
-from notifyd.config.settings import Settings
+from notifyd.config.settings import RelaySettings, Settings
 from notifyd.log import log
 from notifyd.mail.compose import Composer, Mail, Stamp
 from notifyd.mail.content import Content, InvalidMail
@@ -25,15 +26,21 @@ class Ready:
     mail: Mail
     envelope: Envelope
 
+    def only_for(self, recipients: list[str]) -> Self:
+        return replace(self, envelope=replace(self.envelope, recipients=recipients))
+
 
 class Preparer:
-    def __init__(self, settings: Settings, claims: Claims) -> None:
+    """For one relay."""
+
+    def __init__(self, settings: Settings, relay: RelaySettings, claims: Claims) -> None:
         self._claims = claims
         self._composer = Composer(
             sender=settings.mail.sender,
             max_size=settings.mail.max_size,
             return_path=settings.mail.return_path,
             redirect_to=settings.mail.redirect_to,
+            headers=relay.headers,
             keys=tuple(
                 SigningKey(key.domain, key.selector, key.private_key.get_secret_value()) for key in settings.dkim
             ),

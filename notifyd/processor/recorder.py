@@ -74,6 +74,7 @@ def _count(claimed: Claimed, this: Try) -> Happened:
         happened[outcome] = {"relay": this.relay, "recipients": addresses, **words}
     if happened:
         metrics.tries.labels(next(iter(happened))).inc()
+        metrics.route_tries.labels(claimed.route, next(iter(happened))).inc()
     if "sent" in happened:
         metrics.latency.observe(this.at.timestamp() - claimed.created)
     return happened

@@ -24,11 +24,17 @@ class Slot:
 
 
 class Relay:
-    def __init__(self, settings: RelaySettings, *, longest_pause: float, is_fallback: bool) -> None:
+    def __init__(self, settings: RelaySettings, route: str, *, longest_pause: float, is_fallback: bool) -> None:
         self.name = settings.name
+        self.route = route
         self.settings = settings
         self.health = Health(longest_pause)
-        self.pacing = Pacing(connections=settings.connections, rate=settings.rate_limit, longest_pause=longest_pause)
+        self.pacing = Pacing(
+            connections=settings.connections,
+            rate=settings.rate_limit,
+            has_limits=bool(settings.limits),
+            longest_pause=longest_pause,
+        )
         self.blame = Blame(self.name, is_fallback=is_fallback)
         self.slots = [Slot(self) for _ in range(settings.connections)]
         self.is_slow = False

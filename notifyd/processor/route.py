@@ -16,14 +16,17 @@ from notifyd.processor.relay import Relay
 MAX_AHEAD = 128
 
 _LONGEST_READY = 1
+_WORTH_WAITING = 5
 # How often an outage is searched for new urgent rows: at most, and at least.
 _URGENT_PAUSE, _LONGEST_URGENT_PAUSE = 0.25, 2
 
 
 class Route:
-    def __init__(self, settings: SmtpSettings, *, longest_pause: float) -> None:
+    def __init__(self, name: str, settings: SmtpSettings, *, longest_pause: float) -> None:
+        self.name = name
+        self.is_paused = False
         self.relays = [
-            Relay(each, longest_pause=longest_pause, is_fallback=each is not settings) for each in settings.relays
+            Relay(each, name, longest_pause=longest_pause, is_fallback=each is not settings) for each in settings.relays
         ]
         self.ready: deque[Claimed] = deque()
         self.may_have_due_rows = True
@@ -38,6 +41,8 @@ class Route:
 
     def next_relay(self, now: float) -> Relay | None:
         """The first that works, or an earlier one that is due for a probe."""
+        if self.is_paused:
+            return None
         return next((relay for relay in self.relays if not relay.health.has_outage or relay.openings(now)), None)
 
     def standbys(self) -> list[Relay]:
@@ -63,7 +68,7 @@ class Route:
         self.may_have_due_rows = False
         state = relay.health.state
         rows_may_be_the_cause = state is State.SUSPECT or (state is State.DOWN and not self.working_relay())
-        return Want(next(self._picks), 1) if rows_may_be_the_cause else Want(Pick.IN_ORDER, room)
+        return Want(self.name, next(self._picks), 1) if rows_may_be_the_cause else Want(self.name, Pick.IN_ORDER, room)
 
     def add(self, want: Want, rows: list[Claimed]) -> None:
         self.may_have_due_rows |= len(rows) == want.limit
@@ -101,33 +106,49 @@ class Route:
 
     def seconds_until_usable(self, now: float) -> float:
         """Until it would look for due rows again."""
-        if self.working_relay():
-            return 0
-        waits = [relay.probe_at - now for relay in self.relays]
-        waits += [_LONGEST_URGENT_PAUSE for relay in self.relays if relay.health.state is State.DOWN]
+        if self.is_paused:
+            return math.inf
+        waits = [relay.probe_at - now for relay in self.relays if relay.health.has_outage]
+        if working := self.working_relay():
+            waits.append(working.pacing.held_until - now)
+        elif any(relay.health.state is State.DOWN for relay in self.relays):
+            waits.append(_LONGEST_URGENT_PAUSE)
         return max(0, min(waits))
 
     def is_held_back(self, now: float) -> bool:
-        if relay := self.next_relay(now):
-            return not relay.pacing.starts_soon(now) or self.may_have_due_rows
-        return any(relay.health.is_searched for relay in self.relays)
+        """Whether due rows would go soon, although none is claimed at this moment."""
+        if not (relay := self.next_relay(now)):
+            return not self.is_paused and any(relay.health.is_searched for relay in self.relays)
+        if relay.pacing.held_until - now > _WORTH_WAITING:
+            return False
+        return not relay.pacing.starts_soon(now) or self.may_have_due_rows
+
+    def is_idle(self) -> bool:
+        return not self.ready and not any(relay.busy_since() for relay in self.relays)
+
+    def seconds_until_tick(self, now: float) -> float:
+        times = [relay.probe_at for relay in self.relays if relay.health.has_outage]
+        for relay in self.relays:
+            times += [relay.pacing.held_until, relay.pacing.next_start - (0 if self.ready else SOON / 2)]
+        return min((time - now for time in times if time > now), default=math.inf)
 
     def needs_attention(self, now: float) -> bool:
         """Whether the run has something to do: to claim, to give back, or to set its timer."""
         relay = self.next_relay(now)
         if not relay or relay.pacing.is_limited or relay.health.state is not State.UP:
             return True
-        return self.may_have_due_rows and self.room(now) > 0
+        return (self.may_have_due_rows and self.room(now) > 0) or self.is_idle()
 
     def _want_urgent(self, now: float) -> Want | None:
         """A new urgent row doesn't wait for the next probe, as the outage may be caused by other rows."""
         if self.ready or now < self._urgent_at or not (relay := self._relay_for_urgent(now)):
             return None
         self._urgent_at = now + _URGENT_PAUSE
-        return Want(Pick.URGENT, 1, relay.health.lowest_failed_priority, due_within=now - relay.health.since)
+        health = relay.health
+        return Want(self.name, Pick.URGENT, 1, health.lowest_failed_priority, due_within=now - health.since)
 
     def _relay_for_urgent(self, now: float) -> Relay | None:
-        down = (relay for relay in self.relays if relay.health.state is State.DOWN)
+        down = (relay for relay in self.relays if relay.health.state is State.DOWN and not self.is_paused)
         return next((relay for relay in down if relay.free_connections(now) and now >= relay.pacing.next_start), None)
 
     def _take(self, now: float) -> Claimed:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from notifyd import metrics, pulse
 from notifyd.config.settings import Settings
@@ -13,14 +13,19 @@ from notifyd.processor.connection import Connection
 from notifyd.processor.dispatcher import Dispatcher
 from notifyd.processor.driver import Driver
 from notifyd.processor.history import History
+from notifyd.processor.limits import Allowance
 from notifyd.processor.prepare import Preparer
+from notifyd.processor.presence import Presence
 from notifyd.processor.recorder import Recorder
+from notifyd.processor.relay import Relay
 from notifyd.processor.sender import Sender
 from notifyd.processor.takeover import Takeover
 from notifyd.processor.writer import Writer
 from notifyd.smtp.dialer import Dialer
+from notifyd.store import routes
 from notifyd.store.claims import Claims
 from notifyd.store.database import Database
+from notifyd.store.limits import Account
 from notifyd.store.relays import note_outage
 
 _POLL = 0.25
@@ -35,28 +40,31 @@ class Processor:
         self._rows_may_be_due = threading.Event()
         self._stopping = threading.Event()
         self._poll_at = 0.0
+        self._routes = list(settings.all_routes)
+        self.paused_routes: list[str] = []
         self._claims = Claims(database, lease=settings.processor.lease, max_age=settings.retry.max_age)
         self._writer = Writer(database, self._claims, settings, on_settled=self._wake.set)
         self._recorder = Recorder(database, self._writer, settings.retry, on_requeued=self.wake)
         self._takeover = Takeover(database, self._claims, self._recorder, settings)
+        self._presence = Presence(database, settings)
         dispatcher = Dispatcher(settings)
         self._driver = Driver(dispatcher, self._recorder, wake_run=self._wake.set)
 
         self._start_thread("writer", self._writer.run)
-        self._senders = []
-        preparer = Preparer(settings, self._claims)
-        return_path = (settings.mail.return_path or settings.mail.sender).address
-        for relay in dispatcher.route.relays:
-            dialer = Dialer(relay.settings)
-            history = History(database, relay.name, janitor_interval=settings.janitor.interval)
-            for slot in relay.slots:
-                connection = Connection(slot, dialer, history, self._driver, return_path)
-                sender = Sender(slot, connection, self._driver, preparer, self._writer)
-                self._senders.append(self._start_thread(f"sender for {relay.name}", sender.run))
+        self._senders = [
+            self._start_thread(f"sender for {relay.name}", sender.run)
+            for relay in dispatcher.relays
+            for sender in self._senders_of(relay, settings)
+        ]
 
     def run_once(self) -> Counter[str]:
-        """Send until no row is due or no relay is up. Returns counts of the `message_*` events, by name."""
+        """Send until no row is due or no relay is up. Returns counts of the `message_*` events, by name.
+
+        Raises DatabaseError, and SchemaError once the schema is newer than this release.
+        """
         try:
+            if time.monotonic() < self._poll_at:  # else the first step does it
+                self._read_pauses()
             while not self._stopping.is_set() and self._step():
                 self._wake.wait(min(_POLL, self._driver.call(Dispatcher.seconds_until_tick)))
         finally:
@@ -70,7 +78,8 @@ class Processor:
 
     def seconds_until_needed(self) -> float:
         """Until a run would find something to do, as far as is known now."""
-        sending = self._driver.call(Dispatcher.seconds_until_needed, self._claims.seconds_until_due())
+        due_in = {route: self._claims.seconds_until_due(route) for route in self._routes}
+        sending = self._driver.call(Dispatcher.seconds_until_needed, due_in)
         soonest = min(sending, self._claims.seconds_until_a_lease_ends(self._writer.own_claims()), DAY)
         # What is due and wasn't done is locked, and looking again at once would spin.
         return soonest if soonest > 0 else _POLL
@@ -91,13 +100,14 @@ class Processor:
             inbox.put(None)
         for sender in self._senders:
             sender.join(1)
+        self._presence.end()
 
     def _step(self) -> bool:
         """False when the run is over."""
         self._wake.clear()
         is_settled = self._driver.call(Dispatcher.is_idle) and self._writer.is_settled()
-        for relay, reason in self._driver.take_outage_notes().items():
-            note_outage(self._database, relay, reason)
+        for note in self._driver.take_outage_notes():
+            note_outage(self._database, *note)
         if time.monotonic() >= self._poll_at:
             self._poll()
         if is_settled or self._rows_may_be_due.is_set():
@@ -105,21 +115,39 @@ class Processor:
             self._driver.call(Dispatcher.rows_may_be_due)
         pulse.beat()
 
-        self._driver.call(Dispatcher.tick)
-        if want := self._driver.call(Dispatcher.want):
+        for want in self._driver.call(Dispatcher.tick):
             rows = self._claims.claim(want)
             self._writer.hold(rows)
             self._driver.call(Dispatcher.claimed, want, rows)
             is_settled = is_settled and not rows
         if not is_settled or not self._driver.call(Dispatcher.is_idle):
             return True
-        return self._driver.call(Dispatcher.is_held_back) and not self._claims.seconds_until_due()
+        return any(
+            not self._claims.seconds_until_due(route) for route in self._driver.call(Dispatcher.routes_held_back)
+        )
 
     def _poll(self) -> None:
         self._poll_at = time.monotonic() + _POLL
         self._rows_may_be_due.set()
+        self._read_pauses()
+        self._presence.renew()
         self._takeover.run(self._writer.own_claims())
         metrics.last_success.labels("processor").set_to_current_time()
+
+    def _read_pauses(self) -> None:
+        paused = routes.paused(self._database)
+        self.paused_routes = [route for route in self._routes if paused & {route, routes.EVERY_ROUTE}]
+        self._driver.call(Dispatcher.pauses_read, self.paused_routes)
+
+    def _senders_of(self, relay: Relay, settings: Settings) -> Iterator[Sender]:
+        dialer, preparer = Dialer(relay.settings), Preparer(settings, relay.settings, self._claims)
+        history = History(self._database, relay.name, janitor_interval=settings.janitor.interval)
+        account = Account(self._database, relay.name, relay.settings.limits) if relay.settings.limits else None
+        return_path = (settings.mail.return_path or settings.mail.sender).address
+        for slot in relay.slots:
+            connection = Connection(slot, dialer, history, self._driver, return_path)
+            allowance = Allowance(account, lease=settings.processor.lease) if account else None
+            yield Sender(slot, connection, self._driver, preparer, self._writer, allowance)
 
     def _start_thread(self, name: str, work: Callable[[], None]) -> threading.Thread:
         def supervised() -> None:

@@ -13,6 +13,7 @@ from notifyd.processor.blame import Transaction
 from notifyd.processor.connection import Connection
 from notifyd.processor.dispatcher import Dispatcher, Result, Unreachable
 from notifyd.processor.driver import Driver
+from notifyd.processor.limits import Allowance
 from notifyd.processor.outcomes import Abandon, Defer, Refuse, Withdraw
 from notifyd.processor.prepare import Preparer, Ready
 from notifyd.processor.relay import Slot
@@ -28,12 +29,21 @@ _NO_FOLLOWERS_FOR = 60
 
 
 class Sender:
-    def __init__(self, slot: Slot, connection: Connection, driver: Driver, preparer: Preparer, writer: Writer) -> None:
+    def __init__(
+        self,
+        slot: Slot,
+        connection: Connection,
+        driver: Driver,
+        preparer: Preparer,
+        writer: Writer,
+        allowance: Allowance | None,
+    ) -> None:
         self._slot = slot
         self._connection = connection
         self._driver = driver
         self._preparer = preparer
         self._writer = writer
+        self._allowance = allowance
         self._follower: Ready | None = None
         self._followers_from = self._dot_sent_at = -math.inf
 
@@ -115,7 +125,7 @@ class Sender:
                 return self._seen(ready, dict.fromkeys(ready.envelope.recipients, Verdict(Fate.UNFIT, plain.reason)))
             if isinstance(plain, Defer):
                 return plain
-            ready = plain
+            ready = plain.only_for(ready.envelope.recipients)
 
         was_used = session.transactions > 0
         verdicts = self._transact(session, ready)
@@ -132,13 +142,18 @@ class Sender:
 
     def _prepare(self, claimed: Claimed) -> Ready | None:
         """None if there is nothing to send, which has then been reported."""
-        if isinstance(prepared := self._preparer.prepare(claimed), Ready):
+        prepared: Ready | Result = self._preparer.prepare(claimed)
+        if self._allowance and isinstance(prepared, Ready):
+            prepared = self._allowance.reserve(prepared)
+        if isinstance(prepared, Ready):
             return prepared
         self._report(claimed, prepared, time.monotonic())
         return None
 
     def _report(self, claimed: Claimed, result: Result, began: float) -> None:
         self._driver.call(Dispatcher.finished, self._slot, claimed, result, began)
+        if self._allowance:
+            self._allowance.settle(result)
 
     def _take_follower(self, session: Session, current: Claimed) -> None:
         """The next envelope can share a round trip with this dot.

@@ -1,8 +1,10 @@
 """The janitor's statements. Each does one bounded batch, and passes over rows that are locked."""
 
+from notifyd import columns
 from notifyd.rows import Row
 from notifyd.store.database import BY_INDEX, Database
-from notifyd.store.fragments import CONTENT, CONTENT_SIZE, FINISHED, LAST_ID
+from notifyd.store.fragments import CONTENT_SIZE, FINISHED
+from notifyd.store.schema import IS_CURRENT, REVISION
 from notifyd.store.states import OVERDUE, STATE, to_row
 
 BATCH_ROWS = 2000
@@ -21,15 +23,13 @@ _UNCONCLUDED = f"""
     ORDER BY id LIMIT %(rows)s
 """
 
-_KEPT = f"""
-    id, status, {", ".join(CONTENT)}, retries_left, priority, send_after, expires_at, idempotency_key,
-    resend_if_uncertain, metadata, created_at, handed_over_at, message_id, last_error, attempts, recipient_status,
-    uncertain_attempts, retry_of
-"""
-_MOVE = f"""{BY_INDEX}
+_KEPT = ", ".join(name for name in columns.ARCHIVED if name != "finished_at")
+# The setting tells a trigger that this statement knows every column.
+_MOVE = f"""{BY_INDEX} SET LOCAL notifyd.revision = '{REVISION}';
     WITH candidates AS (
         SELECT id, {CONTENT_SIZE} + coalesce(pg_column_size(metadata), 0) AS size FROM notifyd.queue
-        WHERE {FINISHED} AND NOT {_CANCELLED_TOO_LATE} AND id > %(after)s AND id <= %(up_to)s
+        WHERE {FINISHED} AND NOT {_CANCELLED_TOO_LATE} AND id > %(after)s AND {IS_CURRENT}
+            AND (%(only)s::bigint[] IS NULL OR id = ANY(%(only)s::bigint[]))
         ORDER BY id LIMIT %(rows)s FOR UPDATE SKIP LOCKED
     ),
     moved AS (
@@ -49,14 +49,15 @@ _MOVE = f"""{BY_INDEX}
 
 def _oldest(condition: str) -> str:
     return f"""id = ANY(ARRAY(
-        SELECT id FROM notifyd.audit WHERE {condition} AND finished_at <= now() - make_interval(secs => %(age)s)
+        SELECT id FROM notifyd.audit WHERE {IS_CURRENT}
+            AND {condition} AND finished_at <= now() - make_interval(secs => %(age)s)
         ORDER BY finished_at LIMIT %(rows)s FOR UPDATE SKIP LOCKED
     ))"""
 
 
 _PURGE = f"""
     WITH purged AS (
-        UPDATE notifyd.audit SET body_text = NULL, body_html = NULL, attachments = NULL, raw = NULL, purged_at = now()
+        UPDATE notifyd.audit SET {", ".join(f"{name} = NULL" for name in columns.PURGED)}, purged_at = now()
         WHERE {_oldest("purged_at IS NULL")} RETURNING id
     )
     SELECT count(*) FROM purged
@@ -78,9 +79,9 @@ def unconcluded(database: Database, *, after: int, max_age: float) -> list[Row]:
     return [to_row(found) for found in database.execute(_UNCONCLUDED, values, slow=True)]
 
 
-def move_finished(database: Database, *, after: int, up_to: int = LAST_ID) -> tuple[int, int]:
+def move_finished(database: Database, *, after: int, only: list[int] | None = None) -> tuple[int, int]:
     """Move finished rows past the id `after` to the audit table. Returns their count and the last id."""
-    values = {"after": after, "up_to": up_to, "rows": BATCH_ROWS, "bytes": BATCH_BYTES}
+    values = {"after": after, "only": only, "rows": BATCH_ROWS, "bytes": BATCH_BYTES}
     [moved] = database.execute(_MOVE, values, slow=True)
     return moved["count"], moved["max"] or after
 

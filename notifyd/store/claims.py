@@ -11,18 +11,21 @@ from typing import Any
 from notifyd.claimed import Claimed, Columns, Pick, Want
 from notifyd.rows import Row
 from notifyd.store.database import BY_INDEX, Database, DatabaseDown, DatabaseError, Found
-from notifyd.store.fragments import CONTENT, CONTENT_SIZE, MAY_HAVE_GONE, WAITING
+from notifyd.store.fragments import CONTENT, CONTENT_SIZE, MAY_HAVE_GONE, ROUTE, WAITING
+from notifyd.store.schema import IS_CURRENT, REVISION
 from notifyd.store.states import STATE, to_row
 
 SMALL_CONTENT = 64_000
 
+_WAITING = f"{WAITING} AND {ROUTE} = %(route)s"
+
 # Hops from each priority in use to the next, so that rows which aren't due yet are never scanned.
 _PRIORITIES = f"""
     RECURSIVE priorities (level) AS (
-        (SELECT priority FROM notifyd.queue WHERE {WAITING} ORDER BY priority DESC LIMIT 1)
+        (SELECT priority FROM notifyd.queue WHERE {_WAITING} ORDER BY priority DESC LIMIT 1)
         UNION ALL
         SELECT priority FROM priorities, LATERAL (
-            SELECT priority FROM notifyd.queue WHERE {WAITING} AND priority < level ORDER BY priority DESC LIMIT 1
+            SELECT priority FROM notifyd.queue WHERE {_WAITING} AND priority < level ORDER BY priority DESC LIMIT 1
         ) AS lower
     )
 """
@@ -35,7 +38,7 @@ _NEW_AND_URGENT = "level > %(above_priority)s AND due_at > now() - make_interval
 def _most_urgent(condition: str, order: str = "due_at, id") -> str:
     return f"""
         SELECT id FROM priorities, LATERAL (
-            SELECT id FROM notifyd.queue WHERE {WAITING} AND priority = level AND due_at <= now() AND {condition}
+            SELECT id FROM notifyd.queue WHERE {_WAITING} AND priority = level AND due_at <= now() AND {condition}
             ORDER BY {order} LIMIT %(limit)s {_LOCKED}
         ) AS due LIMIT %(limit)s
     """
@@ -48,7 +51,7 @@ def _at_random(condition: str) -> str:
             SELECT id FROM notifyd.queue
             WHERE id >= (SELECT min(id) + ((max(id) - min(id)) * %(chance)s)::bigint FROM notifyd.queue)
             ORDER BY id LIMIT 1000
-        )) AND ({WAITING} AND due_at <= now() AND {condition}) IS TRUE
+        )) AND ({_WAITING} AND due_at <= now() AND {condition}) IS TRUE
         ORDER BY id LIMIT 1 {_LOCKED}
     """
 
@@ -68,10 +71,13 @@ def _claiming(chosen: str) -> str:
     """Returns ids alone. A large result could stall on the way to a frozen daemon, with the rows still locked."""
     return f"""{BY_INDEX}
         WITH {_PRIORITIES},
-        claimed AS (UPDATE notifyd.queue SET claim = %(claim)s::uuid WHERE id = ANY(ARRAY({chosen})) RETURNING id),
+        claimed AS (
+            UPDATE notifyd.queue SET claim = %(claim)s::uuid WHERE {IS_CURRENT} AND id = ANY(ARRAY({chosen}))
+            RETURNING id
+        ),
         lease AS (
-            INSERT INTO notifyd.leases (claim, ends_at)
-            SELECT %(claim)s::uuid, now() + make_interval(secs => %(lease)s) FROM claimed LIMIT 1
+            INSERT INTO notifyd.leases (claim, ends_at, revision)
+            SELECT %(claim)s::uuid, now() + make_interval(secs => %(lease)s), '{REVISION}' FROM claimed LIMIT 1
         )
         SELECT array_agg(id) FROM claimed
     """
@@ -97,9 +103,9 @@ _LOAD_CONTENT = f"""
     FROM notifyd.queue WHERE id = %(id)s AND xmin::text = %(version)s
 """
 
-_RENEW = """
-    INSERT INTO notifyd.leases (claim, ends_at)
-    SELECT unnest(%(claims)s::uuid[]), now() + make_interval(secs => %(lease)s)
+_RENEW = f"""
+    INSERT INTO notifyd.leases (claim, ends_at, revision)
+    SELECT unnest(%(claims)s::uuid[]), now() + make_interval(secs => %(lease)s), '{REVISION}'
     ON CONFLICT (claim) DO UPDATE SET ends_at = excluded.ends_at
 """
 _OTHERS = "claim IS NOT NULL AND claim <> ALL(%(own)s::uuid[])"
@@ -116,7 +122,7 @@ _NEXT_DUE = f"""{BY_INDEX}
     WITH {_PRIORITIES}
     SELECT extract(epoch FROM LEAST(GREATEST(due_at, now()), now() + interval '1 day') - now())::float AS wait
     FROM priorities, LATERAL (
-        SELECT due_at FROM notifyd.queue WHERE {WAITING} AND priority = level ORDER BY due_at LIMIT 1
+        SELECT due_at FROM notifyd.queue WHERE {_WAITING} AND priority = level ORDER BY due_at LIMIT 1
     ) AS earliest
     ORDER BY wait LIMIT 1
 """
@@ -153,9 +159,9 @@ class Claims:
         found = self._database.execute(_ABANDONED, self._durations | {"own": list(own), "except": list(but_not)})
         return [(to_row(each), datetime.fromtimestamp(each["at"], UTC)) for each in found]
 
-    def seconds_until_due(self) -> float:
+    def seconds_until_due(self, route: str) -> float:
         """Until a waiting row is due; a day at most."""
-        wait = self._database.value(_NEXT_DUE, {})
+        wait = self._database.value(_NEXT_DUE, {"route": route})
         return math.inf if wait is None else float(wait)
 
     def seconds_until_a_lease_ends(self, own: Collection[str]) -> float:
@@ -171,13 +177,14 @@ class Claims:
             # Some row's text can't be read. Loaded one at a time, only that row will suffer.
             found = self._database.execute(_LOAD_CLAIMED, values | {"small": -1})
         now = time.monotonic()
-        return [_to_claimed(each, now) for each in found]
+        return [_to_claimed(each, values["route"], now) for each in found]
 
 
-def _to_claimed(found: Found, now: float) -> Claimed:
+def _to_claimed(found: Found, route: str, now: float) -> Claimed:
     return Claimed(
         row=to_row(found),
         claim=found["claim"],
+        route=route,
         priority=found["priority"],
         size=found["size"],
         content=None if found["recipient"] is None else {name: found[name] for name in CONTENT},

@@ -1,14 +1,18 @@
 """Pieces of SQL on which several statements, or a statement and its index, must agree."""
 
+from notifyd import columns
+
 LAST_ID = 2**63 - 1
 
 WAITING = "status = 'incomplete' AND retries_left > 0 AND claim IS NULL"
 FINISHED = "status <> 'incomplete' AND claim IS NULL"
 MAY_HAVE_GONE = "(status IN ('done', 'partial', 'uncertain') OR uncertain_attempts > 0)"
+ROUTE = "coalesce(nullif(lower(btrim(substr(route, 1, 100))), ''), 'default')"
+"""The name of a row's route. It is cut, since an index entry that is too long would fail the INSERT."""
 ADDRESSEES = "notifyd.addressees(recipient, cc, bcc)"
 
-_PLAIN_CONTENT = ("recipient", "cc", "bcc", "reply_to", "sender", "subject", "body_text", "body_html", "raw")
-_JSON_CONTENT = ("headers", "attachments")
+_JSON_CONTENT = [name for name in columns.CONTENT if columns.WRITTEN[name] == "jsonb"]
+_PLAIN_CONTENT = [name for name in columns.CONTENT if name not in _JSON_CONTENT]
 
 CONTENT = {name: name for name in _PLAIN_CONTENT} | {name: f"{name}::text" for name in _JSON_CONTENT}
 """How to read each column that goes into the mail."""

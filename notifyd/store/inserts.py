@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from notifyd.columns import WRITTEN
+
 Values = dict[str, Any]
 
-_CASTS = {"headers": "jsonb", "attachments": "jsonb", "metadata": "jsonb"}
 _BY_KEY = "SELECT id FROM notifyd.queue WHERE idempotency_key = :idempotency_key"
 _SYNC = "a SQLAlchemy Session or Connection, or a psycopg Connection"
 _ASYNC = "a SQLAlchemy AsyncSession or AsyncConnection, or a psycopg AsyncConnection"
@@ -60,7 +61,7 @@ async def insert_async(connection: Any, values: Values) -> int:
 
 def _statements(values: Values) -> Iterator[str]:
     """To be run in turn until one returns an id."""
-    placeholders = [f"CAST(:{name} AS {_CASTS[name]})" if name in _CASTS else f":{name}" for name in values]
+    placeholders = [f"CAST(:{name} AS jsonb)" if WRITTEN[name] == "jsonb" else f":{name}" for name in values]
     new_row = f"""
         INSERT INTO notifyd.queue ({", ".join(values)}) VALUES ({", ".join(placeholders)})
         ON CONFLICT DO NOTHING RETURNING id

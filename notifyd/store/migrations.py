@@ -1,48 +1,55 @@
 """Running Alembic's migrations."""
 
 import contextlib
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import cast
 
 from alembic import command, util
 from alembic.config import Config
+from psycopg.errors import Diagnostic
 from sqlalchemy import Connection, StaticPool, create_engine, text
 from sqlalchemy.exc import DBAPIError
 
 from notifyd.store.database import Database
+from notifyd.store.locking import lock_politely
 from notifyd.store.schema import TRIGGER_IS_ON, VERSION, SchemaError, other_revision
+from notifyd.store.wakeups import wake_daemons
 
 _MIGRATION_LOCK = int.from_bytes(b"notifyd")
 
 
-def migrate(database: Database, *, wake_on_insert: bool) -> None:
+def migrate(database: Database, *, wake_on_insert: bool, say: Callable[[str], None] = lambda _: None) -> None:
+    """`say` is told when it has to wait."""
     config = Config()
     config.set_main_option("script_location", str(migrations_directory()).replace("%", "%%"))
-    with migration_transaction(database) as connection:
+    with migration_transaction(database, say) as connection:
         config.attributes["connection"] = connection
         try:
             command.upgrade(config, "head")
         except util.CommandError:
             raise other_revision(connection.scalar(text(VERSION))) from None
-        # ALTER TABLE holds up the application's INSERTs, so a repeated migrate leaves it out.
         if connection.scalar(text(TRIGGER_IS_ON)) != wake_on_insert:
+            connection.execute(text(lock_politely("notifyd.queue", "SHARE ROW EXCLUSIVE")))
             switch = "ENABLE" if wake_on_insert else "DISABLE"
             connection.execute(text(f"ALTER TABLE notifyd.queue {switch} TRIGGER wake_processor"))
+    wake_daemons(database)  # one that is older than the schema finds out now
 
 
 @contextlib.contextmanager
-def migration_transaction(database: Database) -> Iterator[Connection]:
-    """One transaction that no other migration runs beside, in which the schema exists."""
-    with _transaction(database) as connection:
+def migration_transaction(database: Database, say: Callable[[str], None] = lambda _: None) -> Iterator[Connection]:
+    """The schema exists, and no other migration runs. It is committed at the end, or earlier by a migration."""
+    with _only_migration(database), _connection(database, say) as connection:
         encoding = connection.scalar(text("SHOW server_encoding"))
         if encoding not in ("UTF8", "SQL_ASCII"):
             raise SchemaError(f"the database's encoding is {encoding}, and notifyd needs UTF8")
-        connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _MIGRATION_LOCK})
         # IF NOT EXISTS would ask for the right to create schemas even when this one is there.
         if not connection.scalar(text("SELECT count(*) FROM pg_namespace WHERE nspname = 'notifyd'")):
             connection.execute(text("CREATE SCHEMA notifyd"))
+        connection.commit()
         yield connection
+        connection.commit()
 
 
 def migrations_directory() -> Path:
@@ -51,13 +58,35 @@ def migrations_directory() -> Path:
 
 
 @contextlib.contextmanager
-def _transaction(database: Database) -> Iterator[Connection]:
+def _only_migration(database: Database) -> Iterator[None]:
+    """A transaction of its own holds the lock, since a pooler would lose a session's.
+
+    It must hold no snapshot, also while it waits, or CREATE INDEX CONCURRENTLY would wait for it in turn.
+    """
+    with database.connection(timeout=None) as holder, holder.transaction():
+        holder.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+        holder.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+        while not holder.execute(f"SELECT WHERE pg_try_advisory_xact_lock({_MIGRATION_LOCK})").rowcount:
+            time.sleep(0.1)
+        yield
+
+
+@contextlib.contextmanager
+def _connection(database: Database, say: Callable[[str], None]) -> Iterator[Connection]:
+    said = set()
+
+    def say_once(notice: Diagnostic) -> None:
+        if notice.severity_nonlocalized == "WARNING" and notice.message_primary not in said:
+            said.add(notice.message_primary)
+            say(str(notice.message_primary))
+
     with database.connection(timeout=None) as driver:
+        driver.add_notice_handler(say_once)
         engine = create_engine(
             "postgresql+psycopg://", creator=lambda: driver, poolclass=StaticPool, isolation_level="READ COMMITTED"
         )
         try:
-            with engine.begin() as connection:
+            with engine.connect() as connection:
                 yield connection
         except DBAPIError as error:
             raise cast(Exception, error.orig) from None

@@ -1,6 +1,7 @@
 """The schema, as the migrations must leave it. docs/tables.md says what each column means."""
 
 from datetime import datetime
+from enum import Flag, auto
 from typing import Any, ClassVar
 from uuid import UUID
 
@@ -16,11 +17,11 @@ from sqlalchemy import (
     Text,
     text,
 )
-from sqlalchemy.dialects.postgresql import JSONB
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from notifyd.rows import Status
-from notifyd.store.fragments import ADDRESSEES, FINISHED, WAITING
+from notifyd.store.fragments import ADDRESSEES, FINISHED, ROUTE, WAITING
 
 SCHEMA = "notifyd"
 
@@ -32,27 +33,44 @@ class Base(DeclarativeBase):
     type_annotation_map: ClassVar = {str: Text, datetime: DateTime(timezone=True)}
 
 
+class Use(Flag):
+    """What is done with a column. notifyd/columns.py is written from these."""
+
+    WRITTEN = auto()
+    COPIED = auto()
+    IN_MAIL = auto()
+    PURGED = auto()
+
+
+_SCHEDULE = {"use": Use.WRITTEN}
+_OPTION = {"use": Use.WRITTEN | Use.COPIED}
+_HEAD = {"use": Use.WRITTEN | Use.COPIED | Use.IN_MAIL}
+_BODY = {"use": Use.WRITTEN | Use.COPIED | Use.IN_MAIL | Use.PURGED}
+
+
 class Message:
     """The public columns, which the queue and the audit table share."""
 
-    recipient: Mapped[str]
-    cc: Mapped[str | None]
-    bcc: Mapped[str | None]
-    reply_to: Mapped[str | None]
-    sender: Mapped[str | None]
-    subject: Mapped[str | None]
-    body_text: Mapped[str | None]
-    body_html: Mapped[str | None]
-    headers: Mapped[Any | None] = mapped_column(JSONB(none_as_null=True))
-    attachments: Mapped[Any | None] = mapped_column(JSONB(none_as_null=True))
-    raw: Mapped[bytes | None]
-    retries_left: Mapped[int] = mapped_column(server_default="30")
-    priority: Mapped[int] = mapped_column(SmallInteger, server_default=text("0"))
-    send_after: Mapped[datetime] = mapped_column(server_default=_NOW)
-    expires_at: Mapped[datetime | None]
-    idempotency_key: Mapped[str | None]
-    resend_if_uncertain: Mapped[bool] = mapped_column(server_default="true")
-    metadata_: Mapped[Any | None] = mapped_column("metadata", JSONB(none_as_null=True))
+    recipient: Mapped[str] = mapped_column(info=_HEAD)
+    cc: Mapped[str | None] = mapped_column(info=_HEAD)
+    bcc: Mapped[str | None] = mapped_column(info=_HEAD)
+    reply_to: Mapped[str | None] = mapped_column(info=_HEAD)
+    sender: Mapped[str | None] = mapped_column(info=_HEAD)
+    return_path: Mapped[str | None] = mapped_column(info=_HEAD)
+    subject: Mapped[str | None] = mapped_column(info=_HEAD)
+    headers: Mapped[Any | None] = mapped_column(JSONB(none_as_null=True), info=_HEAD)
+    body_text: Mapped[str | None] = mapped_column(info=_BODY)
+    body_html: Mapped[str | None] = mapped_column(info=_BODY)
+    attachments: Mapped[Any | None] = mapped_column(JSONB(none_as_null=True), info=_BODY)
+    raw: Mapped[bytes | None] = mapped_column(info=_BODY)
+    retries_left: Mapped[int] = mapped_column(server_default="30", info=_SCHEDULE)
+    send_after: Mapped[datetime] = mapped_column(server_default=_NOW, info=_SCHEDULE)
+    expires_at: Mapped[datetime | None] = mapped_column(info=_SCHEDULE)
+    route: Mapped[str | None] = mapped_column(info=_OPTION)
+    priority: Mapped[int] = mapped_column(SmallInteger, server_default=text("0"), info=_OPTION)
+    idempotency_key: Mapped[str | None] = mapped_column(info=_OPTION)
+    resend_if_uncertain: Mapped[bool] = mapped_column(server_default="true", info=_OPTION)
+    metadata_: Mapped[Any | None] = mapped_column("metadata", JSONB(none_as_null=True), info=_OPTION)
 
     created_at: Mapped[datetime] = mapped_column(server_default=_NOW)
     handed_over_at: Mapped[datetime | None]
@@ -95,7 +113,7 @@ class Queue(Message, Base):
             name="queue_history_has_its_shape",
         ),
         CheckConstraint("hand_over IS NULL OR claim IS NOT NULL", name="queue_hand_over_has_a_claim"),
-        Index("queue_due", "priority", "due_at", "id", postgresql_where=text(WAITING)),
+        Index("queue_due_by_route", text(ROUTE), "priority", "due_at", "id", postgresql_where=text(WAITING)),
         Index("queue_claimed", "claim", postgresql_where=text("claim IS NOT NULL")),
         Index("queue_finished", "id", postgresql_where=text(FINISHED)),
         # Not partial, so that a plain ON CONFLICT (idempotency_key) finds it.
@@ -121,6 +139,16 @@ class Audit(Message, Base):
         Index("audit_unpurged", "finished_at", postgresql_where=text("purged_at IS NULL")),
         Index("audit_addressees", text(ADDRESSEES), postgresql_using="gin"),
         Index("audit_idempotency_key", "idempotency_key", postgresql_where=text("idempotency_key IS NOT NULL")),
+        Index(
+            "audit_message_id", text("hashtextextended(message_id, 0)"), postgresql_where=text("message_id IS NOT NULL")
+        ),
+        Index(
+            "audit_metadata",
+            "metadata",
+            postgresql_using="gin",
+            postgresql_ops={"metadata": "jsonb_path_ops"},
+            postgresql_where=text("metadata IS NOT NULL"),
+        ),
         Index("audit_retry_of", "retry_of", postgresql_where=text("retry_of IS NOT NULL")),
     )
 
@@ -132,6 +160,8 @@ class Lease(Base):
 
     claim: Mapped[UUID] = mapped_column(primary_key=True)
     ends_at: Mapped[datetime]
+    revision: Mapped[str | None]
+    """Of the schema that the daemon was written for. The first release leaves it out, and a trigger stops it."""
 
 
 class Outage(Base):
@@ -143,3 +173,50 @@ class Outage(Base):
     reason: Mapped[str]
     since: Mapped[datetime] = mapped_column(server_default=_NOW)
     seen_at: Mapped[datetime] = mapped_column(server_default=_NOW)
+    route: Mapped[str] = mapped_column(server_default="default")
+    refuses_mail: Mapped[bool] = mapped_column(server_default="false")
+    """It takes connections and logins, so only a daemon can know."""
+
+
+class Pause(Base):
+    """Kept after `resume`, so that the time paused doesn't count as lateness."""
+
+    __tablename__ = "pauses"
+
+    route: Mapped[str] = mapped_column(primary_key=True)
+    paused_at: Mapped[datetime] = mapped_column(server_default=_NOW)
+    resumed_at: Mapped[datetime | None]
+
+
+class Daemon(Base):
+    """A running daemon, so that `status` and `show` can say that none has a row's route."""
+
+    __tablename__ = "daemons"
+
+    id: Mapped[UUID] = mapped_column(primary_key=True)
+    routes: Mapped[list[str]] = mapped_column(ARRAY(Text))
+    alive_until: Mapped[datetime]
+
+
+class Usage(Base):
+    """What a relay took within one short stretch of time. It counts against limits of that span until `ends_at`."""
+
+    __tablename__ = "usage"
+
+    relay: Mapped[str] = mapped_column(primary_key=True)
+    span: Mapped[int] = mapped_column(primary_key=True)
+    ends_at: Mapped[datetime] = mapped_column(primary_key=True)
+    messages: Mapped[int]
+    recipients: Mapped[int]
+
+
+class Reservation(Base):
+    """A send under way on a relay that has limits. If its daemon dies, it counts as sent when the lease ended."""
+
+    __tablename__ = "reservations"
+
+    id: Mapped[UUID] = mapped_column(primary_key=True)
+    relay: Mapped[str]
+    claim: Mapped[UUID]
+    recipients: Mapped[int]
+    held_until: Mapped[datetime]

@@ -22,8 +22,10 @@ _ACCEPTED = f"""{BY_INDEX}
     ORDER BY at
 """
 _NOTE_OUTAGE = """
-    INSERT INTO notifyd.outages (relay, reason) VALUES (%(relay)s, %(reason)s)
-    ON CONFLICT (relay) DO UPDATE SET reason = excluded.reason, seen_at = now()
+    INSERT INTO notifyd.outages (relay, route, reason, refuses_mail)
+    VALUES (%(relay)s, %(route)s, %(reason)s, %(refuses_mail)s)
+    ON CONFLICT (relay) DO UPDATE
+    SET route = excluded.route, reason = excluded.reason, refuses_mail = excluded.refuses_mail, seen_at = now()
 """
 _END_OUTAGE = "DELETE FROM notifyd.outages WHERE relay = %(relay)s"
 
@@ -34,6 +36,7 @@ def lately_accepted(database: Database, relay: str, *, within: float | None) -> 
     return [(each["addresses"], each["at"]) for each in found]
 
 
-def note_outage(database: Database, relay: str, reason: str | None) -> None:
+def note_outage(database: Database, relay: str, route: str, reason: str | None, refuses_mail: bool) -> None:
     """With no reason, the outage is over."""
-    database.execute(_NOTE_OUTAGE if reason else _END_OUTAGE, {"relay": relay, "reason": reason})
+    values = {"relay": relay, "route": route, "reason": reason, "refuses_mail": refuses_mail}
+    database.execute(_NOTE_OUTAGE if reason else _END_OUTAGE, values)

@@ -2,24 +2,49 @@
 
 import contextlib
 import json
-from dataclasses import dataclass
+from collections.abc import Collection
 from typing import Any
 
+from notifyd import columns
 from notifyd.store.database import Database
-from notifyd.store.fragments import ADDRESSEES, CONTENT_SIZE
+from notifyd.store.fragments import CONTENT, CONTENT_SIZE, ROUTE
+from notifyd.store.routes import EVERY_ROUTE
 
 Report = dict[str, Any]
 
-_LAST_DAY = "finished_at > now() - interval '1 day'"
-_RECENT_ROWS = 5000
+QUEUE_STATES = ("due", "waiting", "in_flight", "paused")
+MAX_ROUTES_SHOWN = 100
+"""A row may name any route, so a bug in an application could make very many."""
+HEAD_COLUMNS = [name for name in columns.CONTENT if columns.WRITTEN[name] == "text" and name not in columns.PURGED]
 
-_QUEUE_FIGURES = """
-    SELECT count(*) FILTER (WHERE claim IS NULL AND due_at <= now()) AS due,
-        count(*) FILTER (WHERE claim IS NULL AND due_at > now()) AS waiting,
-        count(claim) AS in_flight,
-        extract(epoch FROM now() - min(GREATEST(due_at, 'epoch')) FILTER (WHERE due_at <= now()))::float
-            AS oldest_due_age_s
-    FROM notifyd.queue WHERE status = 'incomplete' AND retries_left > 0
+_LAST_DAY = "finished_at > now() - interval '1 day'"
+
+# A paused route's rows are neither due nor late, and after the pause they are late only from its end.
+_QUEUE_FIGURES = f"""
+    WITH as_written AS (
+        SELECT route, count(*) FILTER (WHERE claim IS NULL AND due_at <= now()) AS due,
+            count(*) FILTER (WHERE claim IS NULL AND due_at > now()) AS waiting,
+            count(claim) AS in_flight,
+            min(GREATEST(due_at, 'epoch')) FILTER (WHERE due_at <= now()) AS oldest
+        FROM notifyd.queue WHERE status = 'incomplete' AND retries_left > 0 GROUP BY route
+    ),
+    by_route AS (
+        SELECT {ROUTE} AS name, sum(due)::bigint AS due, sum(waiting)::bigint AS waiting,
+            sum(in_flight)::bigint AS in_flight, min(oldest) AS oldest
+        FROM as_written GROUP BY 1
+    )
+    SELECT name, waiting, in_flight,
+        CASE WHEN is_paused THEN 0 ELSE due END AS due, CASE WHEN is_paused THEN due ELSE 0 END AS paused,
+        CASE WHEN oldest IS NOT NULL AND is_paused IS NOT TRUE
+            THEN extract(epoch FROM now() - GREATEST(oldest, resumed_at))::float END AS oldest_due_age_s
+    FROM by_route, LATERAL (
+        SELECT bool_or(resumed_at IS NULL) AS is_paused, max(resumed_at) AS resumed_at
+        FROM notifyd.pauses WHERE route IN (name, '{EVERY_ROUTE}')
+    ) AS pause
+    ORDER BY by_route.due + waiting + in_flight DESC, name
+"""
+_PAUSED_FOR = """
+    SELECT route, extract(epoch FROM now() - paused_at)::float AS seconds FROM notifyd.pauses WHERE resumed_at IS NULL
 """
 _OUTCOMES = f"""
     SELECT status, count(*) FROM (
@@ -50,16 +75,10 @@ _UNANSWERED = """
     GROUP BY 1 ORDER BY 1
 """
 
-_BRIEF = """
-    id, status, substr(recipient, 1, 1000) AS recipient, substr(subject, 1, 1000) AS subject, created_at,
-    finished_at, archived_at, retries_left, uncertain_attempts, last_error, message_id, retry_of
-"""
-_TEXTS = ", ".join(
-    f"substr({name}, 1, 100000) AS {name}" for name in ("recipient", "cc", "bcc", "reply_to", "sender", "subject")
-)
+_TEXTS = ", ".join(f"substr({name}, 1, 100000) AS {name}" for name in HEAD_COLUMNS)
 _STORY = f"""
     SELECT to_json(story) FROM (
-        SELECT id, status, {_TEXTS}, priority, retries_left, resend_if_uncertain, idempotency_key,
+        SELECT id, status, {_TEXTS}, {ROUTE} AS route, priority, retries_left, resend_if_uncertain, idempotency_key,
             metadata::text,
             created_at, send_after, expires_at, handed_over_at, finished_at, archived_at, purged_at,
             message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of,
@@ -73,37 +92,23 @@ _STORY = f"""
         FROM notifyd.messages WHERE id = %(id)s
     ) AS story
 """
-_BODIES = "SELECT body_text, body_html, headers::text, attachments::text, raw FROM notifyd.messages WHERE id = %(id)s"
+_BODY_COLUMNS = ", ".join(f"{sql} AS {name}" for name, sql in CONTENT.items() if name not in HEAD_COLUMNS)
+_BODIES = f"SELECT {_BODY_COLUMNS} FROM notifyd.messages WHERE id = %(id)s"
 
 
-@dataclass(frozen=True, kw_only=True)
-class Filter:
-    statuses: list[str]
-    recipient: str | None = None
-    """A whole address, or else any part of the address columns."""
-    since: float | None = None
-    """Seconds ago. A row counts by when it finished, or while it hasn't, by when it was created."""
-
-    def where(self) -> tuple[str, dict[str, Any]]:
-        conditions = ["true"]
-        if self.statuses:
-            conditions.append("status = ANY(%(statuses)s::text[])")
-        if self.since is not None:
-            cutoff = "now() - make_interval(secs => %(since)s)"
-            conditions.append(f"(finished_at >= {cutoff} OR finished_at IS NULL AND created_at >= {cutoff})")
-        if self.is_by_address():
-            conditions.append(f"{ADDRESSEES} @> ARRAY[lower(%(recipient)s)]")
-        elif self.recipient:
-            conditions.append("strpos(lower(concat_ws(',', recipient, cc, bcc)), lower(%(recipient)s)) > 0")
-        return " AND ".join(conditions), vars(self)
-
-    def is_by_address(self) -> bool:
-        local_part, _, domain = (self.recipient or "").partition("@")
-        return bool(local_part) and "." in domain.strip(".") and " " not in local_part
+def queue_figures(database: Database) -> dict[str, Report]:
+    """For each route that has rows, the fullest first."""
+    return {row.pop("name"): row for row in database.execute(_QUEUE_FIGURES)}
 
 
-def queue_figures(database: Database) -> Report:
-    return dict(database.execute(_QUEUE_FIGURES)[0])
+def in_all(figures: Collection[Report]) -> Report:
+    ages = [each["oldest_due_age_s"] for each in figures if each["oldest_due_age_s"] is not None]
+    counts = {state: sum(each[state] for each in figures) for state in QUEUE_STATES}
+    return counts | {"oldest_due_age_s": max(ages, default=None)}
+
+
+def paused_for(database: Database) -> dict[str, float]:
+    return {row["route"]: row["seconds"] for row in database.execute(_PAUSED_FOR)}
 
 
 def last_day(database: Database) -> Report:
@@ -119,37 +124,6 @@ def outages(database: Database, *, seen_within: float) -> list[Report]:
 
 def unanswered_dots(database: Database, *, for_at_least: float) -> list[Report]:
     return [dict(row) for row in database.execute(_UNANSWERED, {"for": for_at_least})]
-
-
-def newest(database: Database, wanted: Filter, limit: int) -> list[Report]:
-    where, values = wanted.where()
-
-    def among(source: str) -> list[Report]:
-        statement = f"""
-            SELECT to_json(brief) AS brief FROM (
-                SELECT {_BRIEF} FROM notifyd.messages
-                WHERE id = ANY(ARRAY(SELECT id FROM {source} ORDER BY id DESC LIMIT %(limit)s)) ORDER BY id DESC
-            ) AS brief
-        """
-        return [row["brief"] for row in database.execute(statement, values | {"limit": limit}, slow=True)]
-
-    if not wanted.is_by_address():
-        return among(f"notifyd.messages WHERE {where}")
-    # The planner can't tell a frequent address from a rare one. A frequent one fills the list from the
-    # newest rows; for a rare one, OFFSET 0 keeps it to the index.
-    recent = among(f"(SELECT * FROM notifyd.messages ORDER BY id DESC LIMIT {_RECENT_ROWS}) AS recent WHERE {where}")
-    return (
-        recent if len(recent) == limit else among(f"(SELECT id FROM notifyd.messages WHERE {where} OFFSET 0) AS every")
-    )
-
-
-def matching(database: Database, wanted: Filter) -> list[int]:
-    """Leaves out rows that are scheduled for later, which a retry by filter must not send early."""
-    where, values = wanted.where()
-    where += " AND (status <> 'incomplete' OR send_after <= now())"
-    return sorted(
-        row["id"] for row in database.execute(f"SELECT id FROM notifyd.messages WHERE {where}", values, slow=True)
-    )
 
 
 def story(database: Database, row_id: int) -> Report | None:

@@ -2,7 +2,9 @@
 
 from notifyd.store.database import Database
 
-REVISION = "0001"
+REVISION = "0002"
+IS_CURRENT = f"(SELECT version_num FROM notifyd.alembic_version) = '{REVISION}'"
+"""For statements that must do nothing once the schema is newer than this release."""
 
 _HAS_VERSION = "SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = 'notifyd' AND tablename = 'alembic_version')"
 VERSION = "SELECT version_num FROM notifyd.alembic_version"
@@ -12,7 +14,7 @@ TRIGGER_IS_ON = """
 """
 _MISSING_PRIVILEGES = """
     SELECT privilege || ' on notifyd.' || name AS missing
-    FROM unnest(ARRAY['queue', 'audit', 'leases', 'outages']) AS name,
+    FROM unnest(%(tables)s::text[]) AS name,
         unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS privilege
     WHERE NOT has_table_privilege('notifyd.' || name, privilege)
 """
@@ -34,8 +36,8 @@ def server_version(database: Database) -> str:
     return str(database.value("SHOW server_version"))
 
 
-def missing_privileges(database: Database) -> list[str]:
-    return [row["missing"] for row in database.execute(_MISSING_PRIVILEGES)]
+def missing_privileges(database: Database, *tables: str) -> list[str]:
+    return [row["missing"] for row in database.execute(_MISSING_PRIVILEGES, {"tables": list(tables)})]
 
 
 def wake_trigger_is_on(database: Database) -> bool:

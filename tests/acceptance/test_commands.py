@@ -11,7 +11,7 @@ from tests.support import cases
 from tests.support.network import free_port
 from tests.support.site import NOTIFYD, environment
 
-COMMANDS = ["migrate", "run", "demo", "check", "send", "status", "list", "show", "retry", "cancel"]
+COMMANDS = ["migrate", "run", "demo", "check", "send", "status", "list", "show", "retry", "cancel", "pause", "resume"]
 
 
 def on_a_terminal(site, *arguments):
@@ -40,6 +40,8 @@ def test_help_and_version(site):
         ["show", "9" * 30],
         ["list", "--status", "x"],
         ["list", "--since", "x"],
+        ["list", "--until", "2026-02-30"],
+        ["list", "--metadata", "order"],
         ["retry"],
         ["retry", "1", "--since", "1h"],
     ],
@@ -135,9 +137,8 @@ def test_status(site, relay, gate):
     site.insert(), site.insert(send_after="infinity")
     site.start()
     gate.wait_for()
-    site.let_time_pass(0.3)
     site.insert(send_after=site.value("SELECT now() - interval '20 minutes'"))
-    site.let_time_pass(1.5)
+    site.daemons[-1].wait_for("relay_slow")  # so rows that were claimed ahead are back in the queue
 
     report = site.json("status", "--max-delay", "1h")
     assert (report["due"], report["waiting"], report["in_flight"]) == (1, 1, 1)
@@ -164,6 +165,26 @@ def test_list_spans_both_tables(site):
     assert ids("--status", "done", "--status", "REJECTED") == [2, 1]
     assert ids("--since", "1h") == [3, 2]
     assert len(site.cli("list").stdout.splitlines()) == 4
+
+
+@pytest.mark.parametrize("table", ["queue", "audit"])
+def test_every_filter(site, table):
+    site.sql(f"ALTER DATABASE {site.value('SELECT current_database()')} SET timezone = 'Asia/Tokyo'")
+    first = {"route": " Bulk", "idempotency_key": "it's 100%", "message_id": "<1@example.com>", "subject": "Weekly 5%"}
+    site.insert(status="done", finished_at="2026-03-01 23:30+09", metadata={"order": 48213, "tag": "a=b"}, **first)
+    site.insert(status="done", finished_at="2026-03-02 00:30+09", metadata={"order": "48213"}, message_id="x" * 9000)
+    if table == "audit":
+        site.run_once()
+    for filters, ids in [
+        (["--route", "bulk", "--key", "it's 100%", "--subject", "LY 5%", "--message-id", "1@example.com"], [1]),
+        (["--route", "default", "--message-id", "x" * 9000], [2]),
+        (["--metadata", "order=48213"], [2, 1]),
+        (["--metadata", "order=48213", "--metadata", "tag=a=b"], [1]),
+        (["--until", "2026-03-01"], [1]),
+        (["--since", "2026-03-02", "--until", "1s"], [2]),
+        (["--since", "2026-03-01T14:00Z", "--until", "2026-03-02 00:00"], [1]),
+    ]:
+        assert [row["id"] for row in site.json("list", *filters)] == ids, filters
 
 
 def test_show_tells_the_story_and_bodies_only_on_request(site, relay):

@@ -63,3 +63,20 @@ def test_an_address_in_use_is_a_wrong_setting(site):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         site.configure(metrics={"listen": f"127.0.0.1:{taken.getsockname()[1]}"})
         assert "metrics.listen: Address already in use" in site.cli("run", expect=78).stderr
+
+
+def test_the_metrics_tell_routes_apart_and_a_pause_is_no_backlog(site, relay, get):
+    site.configure(routes={"bulk": {"host": "127.0.0.1", "port": free_port(), "security": "none"}})
+    site.cli("pause", "--route", "bulk")
+    site.insert(route="bulk", send_after=site.value("SELECT now() - interval '1 hour'"))
+    site.start()
+    site.finished(site.insert())
+    metrics = scrape(get)
+    assert (metrics["notifyd_queue_depth due"], metrics["notifyd_oldest_due_age_seconds"]) == (0, 0)
+    assert (metrics["notifyd_route_queue_depth bulk paused"], metrics["notifyd_queue_depth paused"]) == (1, 1)
+    assert metrics["notifyd_route_paused_seconds bulk"] > metrics["notifyd_route_paused_seconds default"] == 0
+    assert [metrics[f"notifyd_route_attempts_total sent {route}"] for route in ("default", "bulk")] == [1, 0]
+
+    site.cli("resume")
+    metrics = scrape(get)
+    assert 0 < metrics["notifyd_route_oldest_due_age_seconds bulk"] == metrics["notifyd_oldest_due_age_seconds"] < 3600

@@ -1,6 +1,12 @@
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
+from notifyd.columns import WRITTEN
+from notifyd.repairs import Repairs
+from tests.support import cases
+from tests.support.waiting import until
 
 
 def test_retry_makes_a_waiting_row_due_and_wakes_the_daemon(site, relay):
@@ -102,3 +108,58 @@ def test_cancel_does_not_hang_on_a_locked_row(site):
     row_id = site.insert()
     with site.transaction("SELECT FROM notifyd.queue FOR UPDATE"):
         assert "locked" in site.cli("cancel", row_id, expect=1).stderr
+
+
+def test_cancel_by_filter_takes_scheduled_rows_too_and_ends_with_a_total(site):
+    later = site.insert(route="bulk", send_after="2999-01-01", priority=9)
+    ordinary, urgent = site.insert(route="bulk"), site.insert(route="Bulk", priority=1)
+    site.insert(route="bulk", status="done"), site.insert()
+    said = site.cli("cancel", "--route", "bulk", "--dry-run").stdout.splitlines()
+    assert said[:3] == [f"row {each}: would be cancelled" for each in (urgent, ordinary, later)]
+    assert site.count("queue", "status = 'cancelled'") == 0
+    assert site.cli("cancel", "--route", "bulk").stdout.endswith("Total: 3 cancelled.\n")
+    assert [row.status for row in site.rows()] == ["cancelled"] * 3 + ["done", "incomplete"]
+    assert "give either ids" in site.cli("cancel", expect=2).stderr
+
+
+def test_a_mailing_is_cancelled_in_mid_drain_and_retried_whole(site, relay):
+    addresses = site.insert_many(5000)
+    daemon = site.start()
+    until(lambda: relay.mails)
+    results = Counter(each["result"] for each in site.json("cancel", "--subject", "hello"))
+    assert results["cancelled"] == Counter(row.status for row in site.drained())["cancelled"] == 5000 - len(relay.mails)
+    daemon.stop()
+    assert site.cli("retry", "--status", "cancelled").stdout.endswith(f"Total: {results['cancelled']} queued again.\n")
+    waiting = [row.recipient for row in site.sql("SELECT recipient FROM notifyd.queue WHERE status = 'incomplete'")]
+    assert relay.received() + Counter(waiting) == Counter(addresses)
+
+
+@pytest.mark.parametrize("repair", ["cancel", "retry"])
+def test_the_statements_do_not_grow_with_the_rows(site, database, monkeypatch, repair):
+    statements, execute = [], database.execute
+    monkeypatch.setattr(database, "execute", lambda *given, **more: statements.append(1) or execute(*given, **more))
+
+    def statements_for(count):
+        site.insert_many(count)
+        ids = [row.id for row in site.sql("SELECT id FROM notifyd.queue ORDER BY id DESC LIMIT %s", count)]
+        if repair == "retry":
+            site.sql("UPDATE notifyd.queue SET status = 'expired' WHERE id = ANY(%s) AND id %% 2 = 0", ids)
+        statements.clear()
+        results = getattr(Repairs(database, max_age=3600, dry_run=False), repair)(ids)
+        assert "refused" not in {each.result for each in results}
+        return len(statements)
+
+    assert statements_for(10) == statements_for(1000)
+
+
+def test_retry_leaves_a_due_row_in_its_place(site):
+    site.insert(), site.insert(next_try_at="2020-01-01"), site.insert()
+    before = site.sql("SELECT id, due_at FROM notifyd.queue ORDER BY id")
+    site.cli("retry", 1, 2)
+    assert site.sql("SELECT id, due_at FROM notifyd.queue ORDER BY id") == before
+
+
+def test_retry_copies_every_column_that_describes_the_mail(site):
+    site.cli("retry", site.insert(**cases.EVERY_COLUMN, status="rejected"))
+    old, new = (row._asdict() for row in site.rows())
+    assert {name for name in WRITTEN if old[name] != new[name]} == {"retries_left", "send_after"}

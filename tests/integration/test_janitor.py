@@ -19,12 +19,7 @@ def finish(site, count):
 
 
 def test_a_row_is_archived_whole(site, run):
-    times = dict.fromkeys(["send_after", "expires_at", "created_at", "handed_over_at", "finished_at"], "2026-01-01")
-    numbers = dict.fromkeys(["retries_left", "priority", "uncertain_attempts", "retry_of"], 7)
-    texts = dict.fromkeys(["sender", "idempotency_key", "message_id", "last_error"], "text")
-    history = {"status": "done", "attempts": [{}], "recipient_status": {"ana@example.com": {"status": "sent"}}}
-    rest = {"raw": b"\0", "metadata": {"a": 1}, "resend_if_uncertain": False}
-    row_id = site.insert(**cases.EVERYTHING, **times, **numbers, **texts, **history, **rest)
+    row_id = site.insert(**cases.EVERY_COLUMN, status="done")
     before = site.row(row_id)
     assert [name for name, value in before._asdict().items() if value is None] == ["archived_at", "purged_at"]
     assert run() == {"archived": 1}

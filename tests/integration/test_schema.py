@@ -6,10 +6,14 @@ import psycopg
 import pytest
 from alembic.script import ScriptDirectory
 
+from notifyd import columns
+from notifyd.mail.content import Content
+from notifyd.producer import Columns
 from notifyd.store.database import Database
 from notifyd.store.migrations import migrate, migration_transaction, migrations_directory
 from notifyd.store.models import Audit, Base
 from notifyd.store.schema import REVISION, wake_trigger_is_on
+from scripts import write_columns
 from tests.support.site import ROOT, environment
 
 CATALOGUE = """
@@ -39,6 +43,14 @@ def test_the_models_and_the_migrations_agree(site, database):
     assert len(migrated) > 80
     assert set(site.sql(CATALOGUE, tables)) == migrated
     assert ScriptDirectory(str(migrations_directory())).get_current_head() == REVISION
+
+
+def test_every_list_of_columns_comes_from_the_models():
+    assert (ROOT / "notifyd/columns.py").read_text() == write_columns.source(), "run `make columns`"
+    assert (set(Content._fields), set(Columns.__annotations__)) == (set(columns.CONTENT), set(columns.WRITTEN))
+    recorded = {"id", "status", "created_at", "handed_over_at", "finished_at", "message_id", "last_error", "attempts"}
+    recorded |= {"recipient_status", "uncertain_attempts", "retry_of"}
+    assert set(columns.ARCHIVED) - set(columns.WRITTEN) == recorded, "a new column needs its Use"
 
 
 def test_the_view_has_every_public_column(site):

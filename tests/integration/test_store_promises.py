@@ -73,7 +73,7 @@ class Store(RuleBasedStateMachine):
 
     @rule()
     def claim(self):
-        self.claimed += map(Send, self.claims.claim(Want(Pick.IN_ORDER, 2)))
+        self.claimed += map(Send, self.claims.claim(Want("default", Pick.IN_ORDER, 2)))
 
     @precondition(lambda self: self.claimed)
     @rule(pick=picks, **answers)
@@ -143,7 +143,7 @@ class Store(RuleBasedStateMachine):
     def teardown(self):
         """Once the faults stop, every row leaves the queue."""
         self.lose_the_leases()
-        while sends := self.claims.claim(Want(Pick.IN_ORDER, 3)):
+        while sends := self.claims.claim(Want("default", Pick.IN_ORDER, 3)):
             self.claimed, self.handed_over = list(map(Send, sends)), []
             for _ in sends:
                 self.hand_over(0, None, Fate.SENT, True)

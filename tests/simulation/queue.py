@@ -38,7 +38,9 @@ class ModelQueue:
         for entry in self._choose(want, [each for each in self._waiting.values() if each.due_at <= now], now):
             del self._waiting[entry.row.id]
             entry.row = entry.row._replace(claim=f"claim at {now}")
-            claimed.append(Claimed(entry.row, entry.row.claim, entry.priority, 1, {}, False, None, 0, now, 0))
+            claimed.append(
+                Claimed(entry.row, entry.row.claim, want.route, entry.priority, 1, {}, False, None, 0, now, 0)
+            )
         return claimed
 
     def write(self, change, now):

@@ -89,8 +89,8 @@ class World:
                 case Record(claimed, outcome):
                     self._unwritten += 1
                     self._start(self._write(claimed, outcome), STATEMENT)
-                case Announce(event, relay, _):
-                    self.events.append((self.now, event, list(self._models).index(relay)))
+                case Announce(event, details):
+                    self.events.append((self.now, event, list(self._models).index(details["relay"])))
                 case WakeRun():
                     self._wake()
         return answer
@@ -114,8 +114,7 @@ class World:
         self._step_at, self._is_stepping, self._is_woken = math.inf, True, False
         if is_poll:
             self._call(Dispatcher.rows_may_be_due)
-        self._call(Dispatcher.tick)
-        if want := self._call(Dispatcher.want):
+        for want in self._call(Dispatcher.tick):
             yield STATEMENT
             self._call(Dispatcher.claimed, want, self.queue.claim(want, self.now))
         self._is_stepping = False
@@ -124,13 +123,13 @@ class World:
         elif not self._is_run_over():
             self._wake(max(1e-6, min(POLL, self._call(Dispatcher.seconds_until_tick))))
         else:
-            needed = self._call(Dispatcher.seconds_until_needed, self.queue.seconds_until_due(self.now))
+            needed = self._call(Dispatcher.seconds_until_needed, {"default": self.queue.seconds_until_due(self.now)})
             self._wake(min(needed + 1e-6 if needed > 0 else POLL, self.settings.processor.interval))
 
     def _is_run_over(self):
         if self._unwritten or not self._call(Dispatcher.is_idle):
             return False
-        return not self._call(Dispatcher.is_held_back) or self.queue.seconds_until_due(self.now) > 0
+        return not self._call(Dispatcher.routes_held_back) or self.queue.seconds_until_due(self.now) > 0
 
     def _write(self, claimed, outcome):
         entry = self.queue.entries[claimed.row.id]

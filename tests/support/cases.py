@@ -69,3 +69,18 @@ def assert_everything_is_whole(message):
     assert (image["Content-ID"], image.get_content_disposition(), image.get_content()) == ("<logo>", "inline", IMAGE)
     assert (file.get_filename(), file.get_content()) == (FILENAME, FILE)
     assert not any(part.defects for part in message.walk())
+
+
+# A value other than the default in each column that the queue and the audit table share, but for the id and status.
+EVERY_COLUMN = {
+    **EVERYTHING,
+    **dict.fromkeys(["send_after", "created_at", "handed_over_at", "finished_at"], "2026-01-01"),
+    **dict.fromkeys(["retries_left", "priority", "uncertain_attempts", "retry_of"], 7),
+    **dict.fromkeys(["sender", "route", "return_path", "idempotency_key", "message_id", "last_error"], "text"),
+    "expires_at": "2999-01-01",
+    "attempts": [{}],
+    "recipient_status": {"ana@example.com": {"status": "rejected"}},
+    "raw": b"\0",
+    "metadata": {"a": 1},
+    "resend_if_uncertain": False,
+}

@@ -109,6 +109,15 @@ def test_an_escaped_password(load):
         (MINIMAL + "[[dkim]]\nprivate_key = 'hunter2'", "dkim[0].private_key: must be an unencrypted RSA"),
         (MINIMAL + "[dkim]\nprivate_key = 'hunter2'", "each written [[dkim]]"),
         (MINIMAL + "[processor]\ninterval = 0", "processor.interval: must be greater"),
+        (MINIMAL + "limits = ['30/m']", "smtp.limits[0]: must be messages or recipients per"),
+        (MINIMAL + "limits = ['1 message/40d']", "31 days at most"),
+        (MINIMAL + "headers = {From = 'x'}", "smtp.headers: 'From' is set by notifyd"),
+        (MINIMAL + "headers = {X-A = 1}", "smtp.headers.X-A: must be text in quotes"),
+        (MINIMAL + "[routes.bulk]\nhots = 'b'", "routes.bulk.hots: unknown key; did you mean host?"),
+        (MINIMAL + "[routes]\nhost = 'b'", "routes.host: belongs in a table with the route's name"),
+        (MINIMAL + "[routes.'a b']\nhost = 'b'", "routes.a b: a route's name has"),
+        (MINIMAL + "[routes.Default]\nhost = 'b'", "the route default is [smtp]"),
+        (MINIMAL + "name = 'a'\n[routes.b]\nhost = 'b'\nname = 'a'", 'two relays have the name "a"'),
         (MINIMAL + "[metrics]\nlisten = 9477", "metrics.listen: must be a host and port"),
         (MINIMAL.replace("smtp.example.com", "smtp.example.com:587"), "smtp.host: must be a host name alone"),
         (MINIMAL.replace("shop@", ""), "mail.sender: 'example.com' is not an address"),
@@ -169,3 +178,31 @@ def test_a_secret_file_is_a_systemd_credential_or_else_beside_the_settings(load,
     (tmp_path / "credentials/smtp-password").write_text("credential")
     monkeypatch.setenv("CREDENTIALS_DIRECTORY", str(tmp_path / "credentials"))
     assert load(text).smtp.password.get_secret_value() == "credential"
+
+
+def test_a_route_takes_the_keys_of_smtp_and_inherits_nothing(load, tmp_path, monkeypatch):
+    (tmp_path / "bulk-password").write_text("secret")
+    monkeypatch.setenv("NOTIFYD_ROUTES__BULK__PORT", "2525")
+    route = "[routes.bulk]\nhost = 'b.example'\nusername = 'u'\npassword_file = 'bulk-password'\n"
+    bulk = load(MINIMAL + "connections = 9\n" + route + "[[routes.bulk.fallback]]\nhost = 'c.example'").routes["bulk"]
+    assert (bulk.connections, bulk.password.get_secret_value()) == (3, "secret")
+    assert [relay.name for relay in bulk.relays] == ["b.example:2525", "c.example:587"]
+
+
+def test_two_accounts_on_one_host_never_share_a_name(load):
+    account = "host = 'smtp.example.com'\nusername = 'u'\npassword = 'p'\n"
+    settings = load(MINIMAL + f"[[smtp.fallback]]\n{account}[routes.bulk]\n{account}")
+    names = ["smtp.example.com:587", "u@smtp.example.com:587", "smtp.example.com:587#2"]
+    assert [relay.name for relay in settings.relays] == names
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ('["30 messages/m", "10000 recipients/d"]', ["30 messages/m", "10000 recipients/d"]),
+        ('"10,000 Recipients per day"', ["10000 recipients/d"]),
+        ('["1 mail / 10 s", "5 messages/24h", "9 messages/30d"]', ["1 messages/10s", "5 messages/d", "9 messages/30d"]),
+    ],
+)
+def test_limits_as_people_write_them(load, written, meant):
+    assert [str(limit) for limit in load(MINIMAL + f"limits = {written}").smtp.limits] == meant

@@ -1,0 +1,210 @@
+"""Routes, pauses and account limits.
+
+One short transaction changes the catalogue and rewrites no table. Large tables are then indexed without a lock.
+Every statement can be repeated, so an upgrade that was interrupted between the two can be run again.
+"""
+
+from alembic import context, op
+from sqlalchemy import text
+
+from notifyd.store.locking import lock_politely
+
+revision = "0002"
+down_revision = "0001"
+
+OLD_COLUMNS = """
+    recipient, cc, bcc, reply_to, sender, subject, body_text, body_html, headers, attachments, raw, retries_left,
+    priority, send_after, expires_at, idempotency_key, resend_if_uncertain, metadata, created_at, handed_over_at,
+    message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of
+"""
+NEW_COLUMNS = {"route": "text", "return_path": "text"}
+NEW_NAMES = ", ".join(NEW_COLUMNS)
+NEW_TABLES = ("pauses", "daemons", "usage", "reservations")
+NEW_FUNCTIONS = ("free_key", "refuse_older_claim", "refuse_older_archiving")
+
+ADD_COLUMNS = ", ".join(f"ADD COLUMN IF NOT EXISTS {name} {kind}" for name, kind in NEW_COLUMNS.items())
+
+TABLES = f"""
+ALTER TABLE notifyd.queue {ADD_COLUMNS};
+ALTER TABLE notifyd.audit {ADD_COLUMNS};
+ALTER TABLE notifyd.leases ADD COLUMN IF NOT EXISTS revision text;
+ALTER TABLE notifyd.outages
+    ADD COLUMN IF NOT EXISTS route text NOT NULL DEFAULT 'default',
+    ADD COLUMN IF NOT EXISTS refuses_mail boolean NOT NULL DEFAULT false;
+
+-- Replaced and not dropped, which keeps its grants and the views that are built on it.
+CREATE OR REPLACE VIEW notifyd.messages AS
+    SELECT id, status, {OLD_COLUMNS}, finished_at,
+           NULL::timestamptz AS archived_at, NULL::timestamptz AS purged_at, {NEW_NAMES}
+    FROM notifyd.queue
+    UNION ALL
+    SELECT id, status, {OLD_COLUMNS}, finished_at, archived_at, purged_at, {NEW_NAMES} FROM notifyd.audit;
+
+CREATE TABLE IF NOT EXISTS notifyd.pauses (
+    route text PRIMARY KEY,
+    paused_at timestamptz NOT NULL DEFAULT now(),
+    resumed_at timestamptz
+);
+CREATE TABLE IF NOT EXISTS notifyd.daemons (
+    id uuid PRIMARY KEY,
+    routes text[] NOT NULL,
+    alive_until timestamptz NOT NULL
+);
+CREATE TABLE IF NOT EXISTS notifyd.usage (
+    relay text,
+    span integer,
+    ends_at timestamptz,
+    messages integer NOT NULL,
+    recipients integer NOT NULL,
+    PRIMARY KEY (relay, span, ends_at)
+);
+CREATE TABLE IF NOT EXISTS notifyd.reservations (
+    id uuid PRIMARY KEY,
+    relay text NOT NULL,
+    claim uuid NOT NULL,
+    recipients integer NOT NULL,
+    held_until timestamptz NOT NULL
+);
+"""
+
+# The key's index can't leave out such rows, or a plain ON CONFLICT (idempotency_key) would not find it.
+# With no hand-over open, a daemon that holds the row can no longer send it.
+FREE_KEY = f"""
+CREATE OR REPLACE FUNCTION notifyd.free_key() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    unsent bigint;
+BEGIN
+    SELECT id INTO unsent FROM notifyd.queue
+    WHERE idempotency_key = NEW.idempotency_key
+        AND (status IN ('cancelled', 'rejected', 'expired')
+             OR status = 'incomplete' AND (retries_left = 0 OR expires_at <= now()))
+        AND hand_over IS NULL AND uncertain_attempts = 0 AND NOT recipient_status @? '$.*.status ? (@ == "sent")'
+    FOR UPDATE;
+    IF FOUND THEN
+        BEGIN
+            UPDATE notifyd.queue SET status = 'expired', last_error = concat_ws(
+                ': ', CASE WHEN expires_at <= now() THEN 'expires_at passed' ELSE 'no tries left' END, last_error
+            ) WHERE id = unsent AND status = 'incomplete';
+            WITH moved AS (DELETE FROM notifyd.queue WHERE id = unsent RETURNING *)
+            INSERT INTO notifyd.audit (id, status, {OLD_COLUMNS}, {NEW_NAMES}, finished_at)
+            SELECT id, status, {OLD_COLUMNS}, {NEW_NAMES}, coalesce(finished_at, now()) FROM moved;
+        EXCEPTION WHEN integrity_constraint_violation THEN
+            RAISE WARNING 'notifyd: row % keeps its idempotency_key: %', unsent, SQLERRM;
+        END;
+    END IF;
+    RETURN NEW;
+END $$;
+CREATE OR REPLACE TRIGGER free_key BEFORE INSERT ON notifyd.queue
+    FOR EACH ROW WHEN (NEW.idempotency_key IS NOT NULL) EXECUTE FUNCTION notifyd.free_key();
+"""
+
+# A daemon for revision 0001 checks the schema only at its start. It may still finish the sends that it has begun.
+STOP_OLDER_DAEMONS = f"""
+CREATE OR REPLACE FUNCTION notifyd.refuse_older_claim() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM notifyd.leases WHERE claim = NEW.claim) THEN
+        RAISE EXCEPTION 'this daemon is older than the schema: upgrade notifyd, and restart it';
+    END IF;
+    RETURN NEW;
+END $$;
+CREATE OR REPLACE TRIGGER refuse_older_claim BEFORE INSERT ON notifyd.leases
+    FOR EACH ROW WHEN (NEW.revision IS NULL) EXECUTE FUNCTION notifyd.refuse_older_claim();
+
+CREATE OR REPLACE FUNCTION notifyd.refuse_older_archiving() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF EXISTS (SELECT FROM notifyd.audit WHERE id = OLD.id AND num_nonnulls({NEW_NAMES}) = 0) THEN
+        RAISE EXCEPTION 'this daemon is older than the schema: upgrade notifyd, and restart it';
+    END IF;
+    RETURN NULL;
+END $$;
+CREATE OR REPLACE TRIGGER refuse_older_archiving AFTER DELETE ON notifyd.queue FOR EACH ROW
+    WHEN (num_nonnulls({", ".join(f"OLD.{name}" for name in NEW_COLUMNS)}) > 0
+          AND current_setting('notifyd.revision', true) IS DISTINCT FROM '{revision}')
+    EXECUTE FUNCTION notifyd.refuse_older_archiving();
+"""
+
+# Whoever could use the daemons' tables can use the new ones. Two of them hold only the names of routes, and anybody
+# may read those, so that the GRANTs written for revision 0001 are still enough for what that could do.
+GRANTS = f"""
+GRANT SELECT ON notifyd.pauses, notifyd.daemons TO PUBLIC;
+REVOKE ALL ON FUNCTION {", ".join(f"notifyd.{name}" for name in NEW_FUNCTIONS)} FROM PUBLIC;
+DO $$
+DECLARE
+    owner regrole := (SELECT relowner FROM pg_class WHERE oid = 'notifyd.queue'::regclass);
+    name text;
+    given record;
+BEGIN
+    FOREACH name IN ARRAY ARRAY{list(NEW_TABLES)} LOOP
+        FOR given IN
+            SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS grantee
+            FROM pg_class, aclexplode(relacl) WHERE oid = 'notifyd.outages'::regclass
+        LOOP
+            EXECUTE 'GRANT ' || given.privilege_type || ' ON notifyd.' || name || ' TO ' || given.grantee;
+        END LOOP;
+        EXECUTE 'ALTER TABLE notifyd.' || name || ' OWNER TO ' || owner::text;
+    END LOOP;
+    FOREACH name IN ARRAY ARRAY{list(NEW_FUNCTIONS)} LOOP
+        EXECUTE 'ALTER FUNCTION notifyd.' || name || ' OWNER TO ' || owner::text;
+    END LOOP;
+END $$;
+"""
+
+WAITING = "status = 'incomplete' AND retries_left > 0 AND claim IS NULL"
+ROUTE = "coalesce(nullif(lower(btrim(substr(route, 1, 100))), ''), 'default')"
+
+# A hash, since a raw message may bring a Message-ID that is too long for a B-tree.
+INDEXES = {
+    "queue_due_by_route": f"ON notifyd.queue (({ROUTE}), priority, due_at, id) WHERE {WAITING}",
+    "audit_message_id": "ON notifyd.audit (hashtextextended(message_id, 0)) WHERE message_id IS NOT NULL",
+    "audit_metadata": "ON notifyd.audit USING gin (metadata jsonb_path_ops) WHERE metadata IS NOT NULL",
+}
+
+TABLES_ARE_SMALL = "SELECT pg_table_size('notifyd.queue') + pg_table_size('notifyd.audit') < 2000000"
+UNFINISHED_INDEXES = """
+    SELECT relname FROM pg_index JOIN pg_class ON indexrelid = oid
+    WHERE relnamespace = 'notifyd'::regnamespace AND NOT indisvalid
+"""
+
+
+def upgrade() -> None:
+    op.execute(lock_politely("notifyd.messages, notifyd.leases, notifyd.outages", "ACCESS EXCLUSIVE"))
+    for statements in (TABLES, FREE_KEY, STOP_OLDER_DAEMONS, GRANTS):
+        op.execute(statements)
+    # CONCURRENTLY waits for every older transaction in the database, which a new site need not do.
+    if context.is_offline_mode() or op.get_bind().scalar(text(TABLES_ARE_SMALL)):
+        build_indexes("")
+    else:
+        with op.get_context().autocommit_block():
+            build_indexes("CONCURRENTLY")
+
+
+def build_indexes(how: str) -> None:
+    unfinished = [] if context.is_offline_mode() else op.get_bind().scalars(text(UNFINISHED_INDEXES)).all()
+    for name, definition in INDEXES.items():
+        if name in unfinished:
+            op.execute(f"DROP INDEX {how} notifyd.{name}")
+        op.execute(f"CREATE INDEX {how} IF NOT EXISTS {name} {definition}")
+    op.execute(f"DROP INDEX {how} IF EXISTS notifyd.queue_due")
+
+
+def downgrade() -> None:
+    """Only on the way to an empty schema: the view loses its grants."""
+    op.execute(f"DROP FUNCTION {', '.join(f'notifyd.{name}' for name in NEW_FUNCTIONS)} CASCADE")
+    op.execute(f"DROP TABLE {', '.join(f'notifyd.{name}' for name in NEW_TABLES)}")
+    op.execute(f"DROP INDEX {', '.join(f'notifyd.{name}' for name in INDEXES)}")
+    op.execute("DROP VIEW notifyd.messages")
+    for table in ("queue", "audit"):
+        op.execute(f"ALTER TABLE notifyd.{table} {', '.join(f'DROP COLUMN {name}' for name in NEW_COLUMNS)}")
+    op.execute(f"""
+        ALTER TABLE notifyd.leases DROP COLUMN revision;
+        ALTER TABLE notifyd.outages DROP COLUMN route, DROP COLUMN refuses_mail;
+        CREATE INDEX queue_due ON notifyd.queue (priority, due_at, id) WHERE {WAITING};
+        CREATE VIEW notifyd.messages AS
+            SELECT id, status, {OLD_COLUMNS}, finished_at,
+                   NULL::timestamptz AS archived_at, NULL::timestamptz AS purged_at
+            FROM notifyd.queue
+            UNION ALL
+            SELECT id, status, {OLD_COLUMNS}, finished_at, archived_at, purged_at FROM notifyd.audit;
+    """)
