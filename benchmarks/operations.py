@@ -16,7 +16,7 @@ def routes(postgres: ThrowawayPostgres) -> Results:
     for trouble in ("flat out", "slow", "down", "limited", "paused"):
         with Sink() as sink, Sink(2 if trouble == "slow" else 0) as bulk, Notifyd(postgres, sink) as notifyd:
             route = {"HOST": "127.0.0.1", "PORT": free_port() if trouble == "down" else bulk.port, "SECURITY": "none"}
-            route |= {"LIMITS": "30 messages/m"} if trouble == "limited" else {}
+            route |= {"LIMITS": '["30 messages/m"]'} if trouble == "limited" else {}
             notifyd.environment |= {f"NOTIFYD_ROUTES__BULK__{key}": str(value) for key, value in route.items()}
             notifyd.fill(BACKLOG, route="'bulk'", priority="1")
             if trouble == "paused":

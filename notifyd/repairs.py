@@ -2,15 +2,18 @@
 
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple
 
 from notifyd.rows import Change, Row, Status, concluded
-from notifyd.store import archive, requeue, states
+from notifyd.store import archive, states
+from notifyd.store import repairs as statements
 from notifyd.store.database import Database
 
 BUSY = "another transaction has it locked; try again"
 
 _BATCH = 2000
+_AT_ONCE = 2
 _LOCK_PATIENCE = 2
 
 
@@ -28,14 +31,23 @@ class Repairs:
         self._dry_run = dry_run
 
     def retry(self, ids: list[int]) -> list[Result]:
-        results = {each.id: each for batch in _batches(ids) for each in self._retry(batch)}
+        results: dict[int, Result] = {}
+        # Later batches are made ready while an earlier one is copied. The copies stay in order.
+        pool = ThreadPoolExecutor(_AT_ONCE)
+        try:
+            for to_copy in pool.map(lambda batch: self._retry_but_for_the_copy(batch, results), _batches(ids)):
+                results.update((each.id, each) for each in self._copy(to_copy))
+        finally:
+            pool.shutdown(cancel_futures=True)
         return [results[row_id] for row_id in ids]
 
     def cancel(self, ids: list[int]) -> list[Result]:
         results: dict[int, Result] = {}
         for batch in _batches(ids):
-            # A daemon may have claimed a row between the read and the write, so a miss is tried again at once.
-            self._cancel(self._cancel(batch, results), results)
+            if not self._dry_run:
+                unsent = statements.cancel_unsent(self._database, batch)
+                results |= {row_id: Result(row_id, "cancelled", "cancelled") for row_id in unsent}
+            self._cancel([row_id for row_id in batch if row_id not in results], results)
         deadline = time.monotonic() + _LOCK_PATIENCE
         while (missed := [row_id for row_id in ids if row_id not in results]) and time.monotonic() < deadline:
             for batch in _batches(missed):
@@ -43,51 +55,52 @@ class Repairs:
             time.sleep(0.05)
         return [results.get(row_id) or Result(row_id, "refused", BUSY) for row_id in ids]
 
-    def _retry(self, ids: list[int]) -> Iterator[Result]:
-        stored = states.read(self._database, ids, max_age=self._max_age)
-        waiting, finished = [], []
-        for row_id in ids:
-            row = stored.get(row_id)
-            row = concluded(row) if row and not row.archived else row
-            if not row:
-                yield Result(row_id, "refused", "no such row")
-            elif refusal := _why_not_to_retry(row):
-                yield Result(row_id, "refused", refusal)
-            elif row.status is Status.INCOMPLETE:
-                waiting.append(row_id)
+    def _retry_but_for_the_copy(self, ids: list[int], results: dict[int, Result]) -> list[int]:
+        """Adds to `results`, but for the rows that it returns, which are archived and to be copied."""
+        due = set() if self._dry_run else statements.make_due(self._database, ids, max_age=self._max_age)
+        results |= {row_id: Result(row_id, "due", "is due now") for row_id in due}
+        others = [row_id for row_id in ids if row_id not in due]
+        stored = self._read(others)
+        rows = {row.id: row if row.archived else concluded(row) for row in stored.values()}
+        obstacles = statements.obstacles_to_copying(self._database, others)
+        finished = []
+        for row_id in others:
+            if result := self._result_without_a_copy(row_id, rows.get(row_id), obstacles.get(row_id)):
+                results[row_id] = result
             else:
-                finished.append(row)
-        yield from self._make_due(waiting)
-        yield from self._queue_again(finished, stored)
-
-    def _make_due(self, ids: list[int]) -> Iterator[Result]:
-        due = set(ids) if self._dry_run else requeue.make_due(self._database, ids)
-        detail = "would become due now" if self._dry_run else "is due now"
-        return (Result(each, "due", detail) if each in due else Result(each, "refused", BUSY) for each in ids)
-
-    def _queue_again(self, rows: list[Row], stored: dict[int, Row]) -> Iterator[Result]:
-        obstacles = requeue.obstacles_to_copying(self._database, [row.id for row in rows])
-        yield from (Result(row_id, "refused", obstacle) for row_id, obstacle in obstacles.items())
-        rows = [row for row in rows if row.id not in obstacles]
-        if self._dry_run:
-            yield from (Result(row.id, "queued", f"is {row.status}, and would be queued again") for row in rows)
-            return
+                finished.append(rows[row_id])
 
         # A copy carries the idempotency key, which the queue can hold only once.
-        states.write(self._database, [Change(row) for row in rows if row != stored[row.id]], slow=True)
-        in_queue, after = [row.id for row in rows if not row.archived], 0
+        states.write(self._database, [Change(row) for row in finished if row != stored[row.id]], slow=True)
+        in_queue, after = [row.id for row in finished if not row.archived], 0
         while in_queue and (moved := archive.move_finished(self._database, after=after, only=in_queue))[0]:
             after = moved[1]
+        return [row.id for row in finished]
 
-        copies = requeue.copy(self._database, [row.id for row in rows])
+    def _result_without_a_copy(self, row_id: int, row: Row | None, obstacle: str | None) -> Result | None:
+        if not row:
+            return Result(row_id, "refused", "no such row")
+        if refusal := _why_not_to_retry(row):
+            return Result(row_id, "refused", refusal)
+        if row.status is Status.INCOMPLETE:
+            return Result(row_id, "due", "would become due now") if self._dry_run else Result(row_id, "refused", BUSY)
+        if obstacle:
+            return Result(row_id, "refused", obstacle)
+        return Result(row_id, "queued", f"is {row.status}, and would be queued again") if self._dry_run else None
+
+    def _copy(self, ids: list[int]) -> Iterator[Result]:
+        copies = statements.copy(self._database, ids)
         yield from (Result(old, "queued", f"queued again as row {new}", new) for old, new in copies.items())
-        missed = [row.id for row in rows if row.id not in copies]
-        obstacles = requeue.obstacles_to_copying(self._database, missed)
+        missed = [row_id for row_id in ids if row_id not in copies]
+        obstacles = statements.obstacles_to_copying(self._database, missed)
         yield from (Result(row_id, "refused", obstacles.get(row_id, BUSY)) for row_id in missed)
 
-    def _cancel(self, ids: list[int], results: dict[int, Result]) -> list[int]:
-        """Adds to `results`. Returns the rows that changed meanwhile, or are locked."""
-        rows = states.read(self._database, ids, max_age=self._max_age) if ids else {}
+    def _read(self, ids: list[int]) -> dict[int, Row]:
+        return states.read(self._database, ids, max_age=self._max_age) if ids else {}
+
+    def _cancel(self, ids: list[int], results: dict[int, Result]) -> None:
+        """Adds to `results`, but for the rows that changed meanwhile or are locked."""
+        rows = self._read(ids)
         waiting = []
         for row_id in ids:
             if not (row := rows.get(row_id)):
@@ -104,7 +117,6 @@ class Repairs:
         for row, version in zip(waiting, states.write(self._database, changes, slow=True), strict=True):
             if version:
                 results[row.id] = _cancelled(row, "cancelled")
-        return [row.id for row in waiting if row.id not in results]
 
 
 def _batches(ids: list[int]) -> Iterator[list[int]]:

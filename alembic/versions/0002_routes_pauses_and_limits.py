@@ -96,7 +96,7 @@ BEGIN
     RETURN NEW;
 END $$;
 CREATE OR REPLACE TRIGGER free_key BEFORE INSERT ON notifyd.queue
-    FOR EACH ROW WHEN (NEW.idempotency_key IS NOT NULL) EXECUTE FUNCTION notifyd.free_key();
+    FOR EACH ROW WHEN (NEW.idempotency_key IS NOT NULL AND NEW.retry_of IS NULL) EXECUTE FUNCTION notifyd.free_key();
 """
 
 # A daemon for revision 0001 checks the schema only at its start. It may still finish the sends that it has begun.

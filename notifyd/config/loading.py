@@ -73,7 +73,7 @@ def _read_environment(path: Path) -> Toml:
     try:
         return EnvSettingsSource(Settings)()
     except ValueError as error:
-        raise SettingsError(path, f"a NOTIFYD_ variable for a whole table must be JSON: {error}") from None
+        raise SettingsError(path, f"a NOTIFYD_ variable for a table or a list must be JSON: {error}") from None
 
 
 def _read_text(path: Path) -> str:

@@ -3,7 +3,7 @@
 from notifyd import columns
 from notifyd.rows import Row
 from notifyd.store.database import BY_INDEX, Database
-from notifyd.store.fragments import CONTENT_SIZE, FINISHED
+from notifyd.store.fragments import CONTENT_SIZE, FINISHED, MAY_HAVE_REACHED_SOMEBODY
 from notifyd.store.schema import IS_CURRENT, REVISION
 from notifyd.store.states import OVERDUE, STATE, to_row
 
@@ -11,10 +11,7 @@ BATCH_ROWS = 2000
 BATCH_BYTES = 32_000_000
 
 # An application may cancel a row that somebody has received, or may have. Its status must then say so.
-_CANCELLED_TOO_LATE = """(
-    status = 'cancelled'
-    AND (uncertain_attempts > 0 OR recipient_status @? '$.*.status ? (@ == "sent")')
-)"""
+_CANCELLED_TOO_LATE = f"(status = 'cancelled' AND {MAY_HAVE_REACHED_SOMEBODY})"
 
 _UNCONCLUDED = f"""
     SELECT {STATE} FROM notifyd.queue

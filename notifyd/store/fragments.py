@@ -7,6 +7,7 @@ LAST_ID = 2**63 - 1
 WAITING = "status = 'incomplete' AND retries_left > 0 AND claim IS NULL"
 FINISHED = "status <> 'incomplete' AND claim IS NULL"
 MAY_HAVE_GONE = "(status IN ('done', 'partial', 'uncertain') OR uncertain_attempts > 0)"
+MAY_HAVE_REACHED_SOMEBODY = """(uncertain_attempts > 0 OR recipient_status @? '$.*.status ? (@ == "sent")')"""
 ROUTE = "coalesce(nullif(lower(btrim(substr(route, 1, 100))), ''), 'default')"
 """The name of a row's route. It is cut, since an index entry that is too long would fail the INSERT."""
 ADDRESSEES = "notifyd.addressees(recipient, cc, bcc)"

@@ -1,9 +1,11 @@
 """The manual's examples are run as they stand, and its reference pages name all that there is."""
 
 import re
+import shlex
 import subprocess
 import sys
 import tomllib
+from typing import get_args
 from urllib.parse import urlsplit
 
 import psycopg
@@ -13,6 +15,7 @@ import trustme
 from notifyd import metrics
 from notifyd.config.loading import load_settings
 from notifyd.config.settings import DkimSettings, OAuth2Settings, Settings
+from notifyd.processor.actions import Event
 from notifyd.store.models import Audit
 from tests.support.site import ROOT, environment
 
@@ -87,7 +90,9 @@ def test_a_producer_can_do_nothing_else(url_of, statement):
         connection.execute(statement)
 
 
-@pytest.mark.parametrize("example", examples("providers.md", "toml") + examples("deployment.md", "toml"))
+@pytest.mark.parametrize(
+    "example", [each for name in ("providers.md", "deployment.md", "routes.md") for each in examples(name, "toml")]
+)
 def test_the_settings_examples_load(example, tmp_path, monkeypatch):
     monkeypatch.setenv("NOTIFYD_DATABASE__URL", "postgresql:///app")
     monkeypatch.setenv("NOTIFYD_MAIL__SENDER", "shop@example.com")
@@ -98,17 +103,37 @@ def test_the_settings_examples_load(example, tmp_path, monkeypatch):
     assert load_settings(tmp_path / "config.toml").smtp.host == tomllib.loads(example)["smtp"]["host"]
 
 
+def test_a_mailing_is_stopped_and_corrected_as_the_manual_says(site, relay, url_of):
+    site.configure(database={"url": url_of("notifyd")})
+    site.configure(routes={"bulk": {"host": "127.0.0.1", "port": relay.port, "security": "none"}})
+    insert, correct = examples("routes.md", "sql")
+    stop, cancel, go_on = examples("routes.md", "sh")
+
+    def run(commands):
+        for command in commands.splitlines():
+            site.cli(*shlex.split(command, comments=True)[1:])
+        site.run_once()
+
+    for mend in (lambda: site.sql(correct), lambda: run(cancel)):
+        with psycopg.connect(url_of("app")) as connection:
+            connection.execute(insert)
+        run(stop), mend(), run(go_on)
+    assert [row.status for row in site.rows()] == ["done", "cancelled"]
+    assert [mail.message.get_content() for mail in relay.mails] == ["See https://example.com/right"]
+
+
 def undocumented(names, text):
     assert len(names) > 3
     return [name for name in names if not re.search(rf"`{re.escape(name)}\W", text) and f"`{name}_" not in text]
 
 
 def test_every_setting_column_event_and_metric_is_documented():
-    tables = {name: field.annotation for name, field in Settings.model_fields.items()}
+    tables = {name: field.annotation for name, field in Settings.model_fields.items() if name != "routes"}
     tables |= {"dkim": DkimSettings, "smtp.oauth2": OAuth2Settings}
     keys = [f"{name}.{key}" for name, table in tables.items() for key in table.model_fields]
     source = "".join(path.read_text() for path in (ROOT / "notifyd").rglob("*.py"))
     events = re.findall(r'log\.(?:debug|info|warning|error)\)?\(\s*"(\w+)"', source)
+    events += get_args(Event)
     assert undocumented(keys, page("settings.md")) == []
     assert undocumented(Audit.__table__.columns.keys(), page("tables.md")) == []
     assert undocumented(events + [each.name for each in metrics.REGISTRY.collect()], page("logs.md")) == []

@@ -1,18 +1,29 @@
-"""The statements behind `notifyd retry`. Each works on a set of rows."""
+"""The statements behind `notifyd retry` and `notifyd cancel`. Each works on a set of rows."""
 
 from notifyd import columns
 from notifyd.store.database import BY_INDEX, Database
-from notifyd.store.fragments import MAY_HAVE_GONE
+from notifyd.store.fragments import MAY_HAVE_GONE, MAY_HAVE_REACHED_SOMEBODY, WAITING
+from notifyd.store.states import OVERDUE
 
+
+def _free_among_ids(condition: str) -> str:
+    return f"""id = ANY(ARRAY(
+        SELECT id FROM notifyd.queue WHERE id = ANY(%(ids)s::bigint[]) AND ({condition}) IS TRUE
+        FOR NO KEY UPDATE SKIP LOCKED
+    ))"""
+
+
+_CANCEL_UNSENT = f"""
+    UPDATE notifyd.queue SET status = 'cancelled', finished_at = now()
+    WHERE {_free_among_ids(f"status = 'incomplete' AND hand_over IS NULL AND NOT {MAY_HAVE_REACHED_SOMEBODY}")}
+    RETURNING id
+"""
 # A row that is due already keeps its place.
-_MAKE_DUE = """
+_MAKE_DUE = f"""
     UPDATE notifyd.queue SET
         send_after = LEAST(send_after, now()),
         next_try_at = CASE WHEN next_try_at > now() THEN now() ELSE next_try_at END
-    WHERE id = ANY(ARRAY(
-        SELECT id FROM notifyd.queue WHERE id = ANY(%(ids)s::bigint[]) AND status = 'incomplete' AND claim IS NULL
-        FOR NO KEY UPDATE SKIP LOCKED
-    ))
+    WHERE {_free_among_ids(f"{WAITING} AND {OVERDUE} IS NULL")}
     RETURNING id
 """
 
@@ -44,9 +55,14 @@ _COPY = f"""{BY_INDEX}
 """
 
 
-def make_due(database: Database, ids: list[int]) -> set[int]:
-    """Returns those that are due now."""
-    return {row["id"] for row in database.execute(_MAKE_DUE, {"ids": ids}, slow=True)} if ids else set()
+def cancel_unsent(database: Database, ids: list[int]) -> set[int]:
+    """Returns those that it cancelled: the ones that nobody has, or may have."""
+    return {row["id"] for row in database.execute(_CANCEL_UNSENT, {"ids": ids}, slow=True)}
+
+
+def make_due(database: Database, ids: list[int], *, max_age: float) -> set[int]:
+    """Returns those that are due now: the ones that were waiting for a try."""
+    return {row["id"] for row in database.execute(_MAKE_DUE, {"ids": ids, "max_age": max_age}, slow=True)}
 
 
 def obstacles_to_copying(database: Database, ids: list[int]) -> dict[int, str]:
