@@ -1,12 +1,13 @@
 """Reading address lists as people type them.
 
-The standard library's parsers guess, and drop what they can't read. This one reads all of it or refuses.
+The standard library's parsers guess, and drop what they can't read. This one names each entry that it can't read.
 """
 
+import email.policy
 import re
-from email.errors import HeaderParseError
-from email.header import decode_header, make_header
+from collections.abc import Iterator
 from typing import NamedTuple
+from urllib.parse import unquote
 
 import idna
 
@@ -16,14 +17,20 @@ MAX_NAME_BYTES = 400  # fits on one header line however it must be quoted or enc
 MAX_LOCAL_PART_BYTES = 64
 MAX_ADDRESS_BYTES = 254
 MAX_ENTRY_LENGTH = 2000
+MAX_ENTRIES = 4000
 
 _QUOTED = r'"(?:[^"\\]|\\.)*+"'
 _COMMENT = r"\([^()]*+\)"
-_ENTRY = re.compile(rf'(?:{_QUOTED}|{_COMMENT}|[^,;"(]++|["(])++', re.DOTALL)
+# An escaped quote starts nothing. Else each one would be followed to the end of the text, in search of its partner.
+_ENTRY = re.compile(rf'(?:{_QUOTED}|{_COMMENT}|[^,;"(\\]++|\\[\\"]|["(\\])++', re.DOTALL)
+_GROUP_NAME = re.compile(rf'(?:{_QUOTED}|[^"<>@():])++:\s*+', re.DOTALL)
+_MAILTO = re.compile(r"mailto:\s*+([^@]*+@[^?]*+)(?:\?\S*+)?", re.IGNORECASE)
+_LIKE_AN_ADDRESS = re.compile(r"\S@[^\s@.]++\.\S")
 _NAME_FIRST = re.compile(rf'(?P<name>(?:{_QUOTED}|[^"<>])*+)<(?P<address>(?:{_QUOTED}|[^"<>])*+)>', re.DOTALL)
 _NAME_LAST = re.compile(r"(?P<address>[^()]*+)\((?P<name>[^()]*+)\)")
 _ATOM = r"[A-Za-z0-9!#$%&'*+/=?^_`{|}~\x80-\U0010ffff-]+"
 _LOCAL_PART = re.compile(rf'{_ATOM}(?:\.{_ATOM})*|"(?:[ !#-;=?-\[\]-~])+"')
+_MISPLACED_DOTS = re.compile(rf"\.*+(?:(?>{_ATOM})\.*+)++")
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
 _DOMAIN = re.compile(rf"{_LABEL}(?:\.{_LABEL})*")
 
@@ -44,8 +51,26 @@ class Mailbox(NamedTuple):
 
 def parse_list(text: str) -> list[Mailbox]:
     """Every mailbox in a list separated by commas or semicolons."""
-    entries = (entry.strip() for entry in _ENTRY.findall(text))
-    return [_mailbox(entry) for entry in entries if entry]
+    mailboxes, unusable = parse_what_can_be(text)
+    if unusable:
+        raise AddressError(next(iter(unusable.values())))
+    return mailboxes
+
+
+def parse_what_can_be(text: str) -> tuple[list[Mailbox], dict[str, str]]:
+    """The mailboxes of a list, and its other entries, each with what is wrong with it."""
+    mailboxes, unusable = [], {}
+    may_be_half_a_name = False
+    for entry in _entries(text):
+        try:
+            mailbox = _mailbox(entry)
+            if may_be_half_a_name and mailbox.name:
+                raise AddressError("may be the second half of a name with a comma in it")
+            mailboxes.append(mailbox)
+        except AddressError as error:
+            unusable[excerpt(entry, 120)] = f"'{excerpt(entry, 120)}' {error}"
+        may_be_half_a_name = "@" not in entry
+    return mailboxes, unusable
 
 
 def parse_one(text: str) -> Mailbox:
@@ -57,6 +82,8 @@ def parse_one(text: str) -> Mailbox:
 
 def ascii_domain(domain: str) -> str:
     """The IDNA 2008 form. Python's own codec is IDNA 2003, which turns straße into strasse."""
+    if len(domain) > MAX_ADDRESS_BYTES:
+        raise AddressError("has no valid domain")
     try:
         encoded = domain.lower() if domain.isascii() else idna.encode(domain, uts46=True).decode()
     except UnicodeError:
@@ -66,23 +93,39 @@ def ascii_domain(domain: str) -> str:
     return encoded
 
 
+def _entries(text: str) -> Iterator[str]:
+    """Without the name of a group, as in `Team: ana@example.com, bo@example.com;`."""
+    last_semicolon, ends_with_one = text.rfind(";"), text.rstrip().endswith(";")
+    for number, found in enumerate(_ENTRY.finditer(text)):
+        if number == MAX_ENTRIES:
+            raise AddressError(f"has over {MAX_ENTRIES} entries")
+        entry = found[0].strip()
+        # In `Re: Sales <ana@example.com>; bo@example.com` the colon belongs to a name.
+        may_start_a_group = ends_with_one if "<" in entry else last_semicolon >= found.end()
+        if may_start_a_group and (group := _GROUP_NAME.match(entry)) and not _MAILTO.fullmatch(entry):
+            entry = entry[group.end() :]
+        if entry:
+            yield entry
+
+
 def _mailbox(entry: str) -> Mailbox:
-    try:
-        if len(entry) > MAX_ENTRY_LENGTH:
-            raise AddressError("is too long for an address")
-        if named := _NAME_FIRST.fullmatch(entry) or _NAME_LAST.fullmatch(entry):
-            address = named["address"].strip()
-            return Mailbox(_name(named["name"].strip(), address), _address(address))
-        return Mailbox("", _address(entry))
-    except AddressError as error:
-        raise AddressError(f"'{excerpt(entry, 120)}' {error}") from None
+    if len(entry) > MAX_ENTRY_LENGTH:
+        raise AddressError("is too long for an address")
+    if named := _NAME_FIRST.fullmatch(entry) or _NAME_LAST.fullmatch(entry):
+        address = named["address"].strip()
+        return Mailbox(_name(named["name"].strip(), address), _address(address))
+    return Mailbox("", _address(entry))
 
 
 def _address(text: str) -> str:
-    local_part, at, domain = text.rpartition("@")
+    local_part, at, domain = (unquote(link[1]) if (link := _MAILTO.fullmatch(text)) else text).rpartition("@")
     if not at:
         raise AddressError("is not an address (a name with a comma needs double quotes round it)")
-    if not (_LOCAL_PART.fullmatch(local_part) and local_part.isprintable()) or "=?" in local_part:
+    if not _LOCAL_PART.fullmatch(local_part):
+        if not _MISPLACED_DOTS.fullmatch(local_part):
+            raise AddressError("is not a valid address")
+        local_part = f'"{local_part}"'  # Japanese mobile carriers gave out many such addresses
+    if not local_part.isprintable() or "=?" in local_part:
         raise AddressError("is not a valid address")
     address = f"{local_part}@{ascii_domain(domain)}"
     if len(local_part.encode()) > MAX_LOCAL_PART_BYTES or len(address.encode()) > MAX_ADDRESS_BYTES:
@@ -91,20 +134,29 @@ def _address(text: str) -> str:
 
 
 def _name(text: str, address: str) -> str:
-    if "@" in re.sub(f"{_QUOTED}|{_COMMENT}", "", text) and text.lower() != address.lower():
+    unquoted = re.sub(rf"\\.|{_QUOTED}|{_COMMENT}", "", text, flags=re.DOTALL)
+    is_in_single_quotes = len(text) > 1 and text[0] == text[-1] == "'"
+    if _LIKE_AN_ADDRESS.search(unquoted) and text.lower() != address.lower() and not is_in_single_quotes:
         raise AddressError("looks like two addresses with no comma between them")
     if '"' in text:
-        text = re.sub(_QUOTED, lambda quoted: re.sub(r"(?s)\\(.)", r"\1", quoted[0][1:-1]), text, flags=re.S)
+        text = re.sub(rf"\\.|{_QUOTED}", _without_needed_quotes, text, flags=re.DOTALL)
     elif text.startswith("=?"):
-        text = _decoded(text)
+        text = decoded_words(text)
     if len(text.encode(errors="replace")) > MAX_NAME_BYTES:
         raise AddressError(f"has a name of over {MAX_NAME_BYTES} bytes")
     return text
 
 
-def _decoded(name: str) -> str:
-    """Helpers such as email.utils.formataddr hand applications a name that is encoded already."""
-    try:
-        return str(make_header(decode_header(name)))
-    except (HeaderParseError, LookupError, ValueError):
-        return name
+def _without_needed_quotes(found: re.Match[str]) -> str:
+    """In `Robert "Bob" Example` the quotes are a part of the name."""
+    quoted = found[0]
+    is_needed = quoted == found.string or re.search(r"[,;:<>@()\[\]\\]", quoted)
+    return re.sub(r"(?s)\\(.)", r"\1", quoted[1:-1]) if quoted[0] == '"' and is_needed else quoted
+
+
+def decoded_words(text: str) -> str:
+    """Helpers such as email.utils.formataddr hand applications text that is encoded already."""
+    if "=?" not in text or len(text) > MAX_ENTRY_LENGTH:
+        return text
+    decoded = str(email.policy.default.header_factory("Subject", text))
+    return decoded.encode(errors="replace").decode()

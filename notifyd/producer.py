@@ -9,11 +9,11 @@ from email.headerregistry import Address
 from email.message import Message
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-from notifyd.addresses import Mailbox
+from notifyd.addresses import Mailbox, decoded_words
 from notifyd.columns import WRITTEN
 from notifyd.mail.compose import Composer
 from notifyd.mail.content import Attachment, Content, InvalidMail
-from notifyd.mail.serialise import serialise
+from notifyd.mail.serialise import header_text, serialise
 from notifyd.store import inserts
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Columns(TypedDict, total=False):
     subject: str | None
     body_text: str | None
     body_html: str | None
-    headers: Mapping[str, str] | None
+    headers: Mapping[str, str | float | Sequence[str | float] | None] | None
     attachments: Sequence[Attachment | Mapping[str, Any]] | None
     raw: bytes | Message | None
     retries_left: int | None
@@ -98,12 +98,12 @@ def checked_values(columns: Columns) -> inserts.Values:
 def _columns_from(message: Message, *, addressed: bool) -> dict[str, Any]:
     """The envelope, unless the caller gave one, and the subject for `notifyd list` to show."""
     wanted = {"subject": "Subject"} | ({} if addressed else _ADDRESS_HEADERS)
-    found = {column: message.get_all(header, []) for column, header in wanted.items()}
-    return {column: ", ".join(map(_header_text, values)) for column, values in found.items() if values}
-
-
-def _header_text(value: Any) -> str:
-    return ", ".join(map(str, value.addresses)) if hasattr(value, "addresses") else str(value)
+    found = {
+        column: ", ".join(header_text(value) for name, value in message.raw_items() if name.lower() == header.lower())
+        for column, header in wanted.items()
+    }
+    found["subject"] = decoded_words(found["subject"]).replace("\0", " ")
+    return {column: text for column, text in found.items() if text}
 
 
 def _stored_form(name: str, value: Any) -> Any:

@@ -19,14 +19,14 @@ OLD_COLUMNS = """
 """
 NEW_COLUMNS = {"route": "text", "return_path": "text"}
 NEW_NAMES = ", ".join(NEW_COLUMNS)
-NEW_TABLES = ("pauses", "daemons", "usage", "reservations")
-NEW_FUNCTIONS = ("free_key", "refuse_older_claim", "refuse_older_archiving")
+NEW_TABLES = ("pauses", "daemons", "usage", "reservations", "refusals", "refresh_tokens")
+TRIGGER_FUNCTIONS = ("free_key", "refuse_older_claim", "refuse_older_archiving")
 
 ADD_COLUMNS = ", ".join(f"ADD COLUMN IF NOT EXISTS {name} {kind}" for name, kind in NEW_COLUMNS.items())
 
 TABLES = f"""
-ALTER TABLE notifyd.queue {ADD_COLUMNS};
-ALTER TABLE notifyd.audit {ADD_COLUMNS};
+ALTER TABLE notifyd.queue {ADD_COLUMNS}, ALTER recipient DROP NOT NULL;
+ALTER TABLE notifyd.audit {ADD_COLUMNS}, ALTER recipient DROP NOT NULL;
 ALTER TABLE notifyd.leases ADD COLUMN IF NOT EXISTS revision text;
 ALTER TABLE notifyd.outages
     ADD COLUMN IF NOT EXISTS route text NOT NULL DEFAULT 'default',
@@ -65,6 +65,44 @@ CREATE TABLE IF NOT EXISTS notifyd.reservations (
     recipients integer NOT NULL,
     held_until timestamptz NOT NULL
 );
+CREATE TABLE IF NOT EXISTS notifyd.refusals (
+    row_id bigint PRIMARY KEY,
+    version text NOT NULL,
+    step text NOT NULL,
+    error text NOT NULL
+);
+CREATE TABLE IF NOT EXISTS notifyd.refresh_tokens (
+    id text PRIMARY KEY,
+    encrypted bytea NOT NULL
+);
+"""
+
+READING = r"""
+-- For a row that has a recipient this gives what it always gave, so its index stays valid.
+CREATE OR REPLACE FUNCTION notifyd.addressees(recipient text, cc text, bcc text) RETURNS text[]
+LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
+    SELECT string_to_array(
+        lower(translate(
+            coalesce(substr(recipient, 1, 100000), '')
+                || coalesce(' ' || substr(cc, 1, 100000), '') || coalesce(' ' || substr(bcc, 1, 100000), ''),
+            E'<>,;()\t\r\n', '         '
+        )),
+        ' ', ''
+    )::varchar(254)[]::text[]
+$$;
+
+-- 1e131000 is stored in a few bytes, and spelt out in 131,001.
+CREATE OR REPLACE FUNCTION notifyd.json_text(value jsonb) RETURNS text
+LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE AS $$
+BEGIN
+    IF EXISTS (
+        SELECT FROM jsonb_path_query(value, 'strict $.** ? (@.type() == "number")') AS number
+        WHERE length(number::text) > 100
+    ) THEN
+        RETURN '"long number"';
+    END IF;
+    RETURN value::text;
+END $$;
 """
 
 # The key's index can't leave out such rows, or a plain ON CONFLICT (idempotency_key) would not find it.
@@ -128,8 +166,9 @@ CREATE OR REPLACE TRIGGER refuse_older_archiving AFTER DELETE ON notifyd.queue F
 # Whoever could use the daemons' tables can use the new ones. Two of them hold only the names of routes, and anybody
 # may read those, so that the GRANTs written for revision 0001 are still enough for what that could do.
 GRANTS = f"""
+GRANT EXECUTE ON FUNCTION notifyd.json_text TO PUBLIC;
 GRANT SELECT ON notifyd.pauses, notifyd.daemons TO PUBLIC;
-REVOKE ALL ON FUNCTION {", ".join(f"notifyd.{name}" for name in NEW_FUNCTIONS)} FROM PUBLIC;
+REVOKE ALL ON FUNCTION {", ".join(f"notifyd.{name}" for name in TRIGGER_FUNCTIONS)} FROM PUBLIC;
 DO $$
 DECLARE
     owner regrole := (SELECT relowner FROM pg_class WHERE oid = 'notifyd.queue'::regclass);
@@ -145,7 +184,7 @@ BEGIN
         END LOOP;
         EXECUTE 'ALTER TABLE notifyd.' || name || ' OWNER TO ' || owner::text;
     END LOOP;
-    FOREACH name IN ARRAY ARRAY{list(NEW_FUNCTIONS)} LOOP
+    FOREACH name IN ARRAY ARRAY{[*TRIGGER_FUNCTIONS, "json_text"]} LOOP
         EXECUTE 'ALTER FUNCTION notifyd.' || name || ' OWNER TO ' || owner::text;
     END LOOP;
 END $$;
@@ -170,7 +209,7 @@ UNFINISHED_INDEXES = """
 
 def upgrade() -> None:
     op.execute(lock_politely("notifyd.messages, notifyd.leases, notifyd.outages", "ACCESS EXCLUSIVE"))
-    for statements in (TABLES, FREE_KEY, STOP_OLDER_DAEMONS, GRANTS):
+    for statements in (TABLES, READING, FREE_KEY, STOP_OLDER_DAEMONS, GRANTS):
         op.execute(statements)
     # CONCURRENTLY waits for every older transaction in the database, which a new site need not do.
     if context.is_offline_mode() or op.get_bind().scalar(text(TABLES_ARE_SMALL)):
@@ -191,11 +230,14 @@ def build_indexes(how: str) -> None:
 
 def downgrade() -> None:
     """Only on the way to an empty schema: the view loses its grants."""
-    op.execute(f"DROP FUNCTION {', '.join(f'notifyd.{name}' for name in NEW_FUNCTIONS)} CASCADE")
+    op.execute(f"DROP FUNCTION {', '.join(f'notifyd.{name}' for name in TRIGGER_FUNCTIONS)} CASCADE")
     op.execute(f"DROP TABLE {', '.join(f'notifyd.{name}' for name in NEW_TABLES)}")
     op.execute(f"DROP INDEX {', '.join(f'notifyd.{name}' for name in INDEXES)}")
+    op.execute("DROP FUNCTION notifyd.json_text")
     op.execute("DROP VIEW notifyd.messages")
     for table in ("queue", "audit"):
+        op.execute(f"UPDATE notifyd.{table} SET recipient = '' WHERE recipient IS NULL")
+        op.execute(f"ALTER TABLE notifyd.{table} ALTER recipient SET NOT NULL")
         op.execute(f"ALTER TABLE notifyd.{table} {', '.join(f'DROP COLUMN {name}' for name in NEW_COLUMNS)}")
     op.execute(f"""
         ALTER TABLE notifyd.leases DROP COLUMN revision;

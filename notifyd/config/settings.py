@@ -6,7 +6,7 @@ import ssl
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, ByteSize, ConfigDict, Field, SecretStr, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from notifyd.config.values import (
@@ -47,7 +47,7 @@ class DatabaseSettings(Table):
 class MailSettings(Table):
     sender: Address
     return_path: Address | None = None
-    max_size: Size = 25_000_000
+    max_size: Size = ByteSize(25_000_000)
     redirect_to: Address | None = None
 
 
@@ -99,7 +99,9 @@ class RelaySettings(Table):
     @classmethod
     def _can_be_sent(cls, given: dict[str, str]) -> dict[str, str]:
         try:
-            for name, value in custom_headers(json.dumps(given)).items():
+            for name, value in custom_headers(json.dumps(given)):
+                if name.lower() == "message-id":
+                    raise InvalidMail(f"'{name}' must differ for each mail")
                 headers.custom(name, value)
         except InvalidMail as error:
             raise ValueError(str(error).removeprefix("headers: ")) from None

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, SecretStr
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PlainValidator, SecretStr
 from pydantic_settings import NoDecode
 
 from notifyd.addresses import Mailbox, ascii_domain, parse_one
@@ -16,8 +16,8 @@ DAY = 86400
 LONGEST_LIMIT = 31 * DAY
 DEFAULT_ROUTE = "default"
 
+_AMOUNT = re.compile(r"(\d{1,15}(?:\.\d+)?) *([a-z]*)")
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": DAY}
-_BYTES = {"": 1, "b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 
 
 class Endpoint(NamedTuple):
@@ -38,7 +38,10 @@ class Limit(NamedTuple):
 
 
 def parse_duration(value: object) -> float:
-    seconds = _amount(value, _SECONDS, 'a duration such as "500ms", "30s", "10m", "6h" or "5d", or seconds')
+    parts = _AMOUNT.fullmatch(str(value).strip().lower())
+    if not parts or parts[2] not in _SECONDS:
+        raise ValueError('must be a duration such as "500ms", "30s", "10m", "6h" or "5d", or seconds')
+    seconds = float(parts[1]) * _SECONDS[parts[2]]
     if seconds > 36500 * DAY:
         raise ValueError("must be at most 100 years")
     return seconds
@@ -51,18 +54,11 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _amount(value: object, units: dict[str, float], expected: str) -> float:
-    parts = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *([a-z]*)", str(value).strip().lower())
-    if not parts or parts[2] not in units:
-        raise ValueError(f"must be {expected}")
-    return float(parts[1]) * units[parts[2]]
-
-
-def _size(value: object) -> int:
-    size = int(_amount(value, _BYTES, 'a size such as "25MB" or "500KiB", or bytes'))
-    if not 0 < size <= 250e6:
-        raise ValueError("must be between 1 byte and 250MB")
-    return size
+def _size(value: object) -> str:
+    """ByteSize ignores whatever follows the unit, and so would read "1,000" as 1."""
+    if not _AMOUNT.fullmatch(text := str(value).strip().lower()):
+        raise ValueError('must be a size such as "25MB" or "500KiB", or bytes')
+    return text
 
 
 def _per_second(value: object) -> float:
@@ -148,7 +144,7 @@ ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(val
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 Period = Annotated[float, Field(ge=0.01), BeforeValidator(parse_duration)]
 Timeout = Annotated[float, Field(ge=0.01, le=DAY), BeforeValidator(parse_duration)]
-Size = Annotated[int, BeforeValidator(_size)]
+Size = Annotated[ByteSize, Field(ge=1, le=250_000_000), BeforeValidator(_size)]
 Rate = Annotated[float, BeforeValidator(_per_second)]
 AccountLimit = Annotated[Limit, PlainValidator(_limit)]
 RouteName = Annotated[str, AfterValidator(parse_route)]

@@ -31,6 +31,8 @@ class Mail:
     recipients: list[str]
     stamp: Stamp
     data: bytes = field(repr=False)
+    unusable: dict[str, str]
+    """Recipients who are no address, each with the reason."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +44,8 @@ class Composer:
     keys: tuple[SigningKey, ...] = ()
     headers: Mapping[str, str] = field(default_factory=dict)
     """For each mail that lacks them."""
+    skips_bad_recipients: bool = False
+    """Else one of them makes the whole mail invalid."""
 
     def compose(
         self,
@@ -53,7 +57,9 @@ class Composer:
         ascii_only: bool = False,
     ) -> Mail:
         """Raises InvalidMail. `stamp` is an earlier try's; `ascii_only` is for a relay that takes nothing else."""
-        to, cc, bcc = columns.recipients(content)
+        to, cc, bcc, unusable = columns.recipients(content)
+        if unusable and not self.skips_bad_recipients:
+            raise InvalidMail(next(iter(unusable.values())))
         sender = columns.one_mailbox("sender", content.sender)
         return_path = columns.one_mailbox("return_path", content.return_path)
         raw = None if content.raw is None else RawMessage(content.raw, ascii_only=ascii_only)
@@ -66,7 +72,10 @@ class Composer:
             stamp = Stamp(raw.get("Message-ID") or stamp.message_id, raw.get("Date") or stamp.date)
             data = _completed(raw, author, stamp, self.headers)
         else:
-            data = _built(content, author, to, cc, stamp, self.headers, ascii_only)
+            custom = columns.custom_headers(content.headers)
+            if not is_retry:
+                stamp = Stamp(columns.own_message_id(custom) or stamp.message_id, stamp.date)
+            data = _built(content, author, to, cc, stamp, self._with_defaults(custom), ascii_only)
 
         self.check_size(len(data))
         return Mail(
@@ -74,11 +83,17 @@ class Composer:
             recipients=[each.address for each in ([self.redirect_to] if self.redirect_to else to + cc + bcc)],
             stamp=stamp,
             data=signature(data, author.domain, self.keys) + data,
+            unusable=unusable,
         )
 
     def check_size(self, size: int) -> None:
         if size > self.max_size:
             raise InvalidMail(f"too large: {size:,} bytes, and mail.max_size is {self.max_size:,}")
+
+    def _with_defaults(self, custom: list[tuple[str, str]]) -> list[tuple[str, str]]:
+        own = {name.lower() for name, _ in custom}
+        lacking = [(name, value) for name, value in self.headers.items() if name.lower() not in own]
+        return [(name, value) for name, value in custom + lacking if name.lower() != "message-id"]
 
 
 def _built(
@@ -87,7 +102,7 @@ def _built(
     to: list[Mailbox],
     cc: list[Mailbox],
     stamp: Stamp,
-    defaults: Mapping[str, str],
+    custom: list[tuple[str, str]],
     ascii_only: bool,
 ) -> bytes:
     if ascii_only and not author.address.isascii():
@@ -105,17 +120,17 @@ def _built(
         head.append(headers.text("Subject", content.subject))
     head.append(f"Date: {stamp.date}\r\nMessage-ID: {stamp.message_id}\r\n")
 
-    custom = columns.custom_headers(content.headers)
-    custom |= {name: value for name, value in defaults.items() if name.lower() not in map(str.lower, custom)}
     try:
-        head += [headers.custom(name, value) for name, value in custom.items()]
+        head += [headers.custom(name, value) for name, value in custom]
     except InvalidMail as error:
         raise InvalidMail(f"headers: {error}") from None
-    if "auto-submitted" not in map(str.lower, custom):
+    if "auto-submitted" not in (name.lower() for name, _ in custom):
         head.append(_AUTO_SUBMITTED)
     head.append("MIME-Version: 1.0\r\n")
 
     token = blake2s(stamp.message_id.encode(), digest_size=16).hexdigest()
+    if any(token in (text or "") for text in (content.body_text, content.body_html)):  # the row chose its Message-ID
+        token = blake2s(f"{content.body_text}{content.body_html}".encode(), digest_size=16).hexdigest()
     body = parts.body(content.body_text, content.body_html, columns.attachments(content.attachments), token=token)
     return b"".join(["".join(head).encode(), *body])
 

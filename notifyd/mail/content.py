@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from notifyd.addresses import AddressError, Mailbox, parse_list
+from notifyd.addresses import AddressError, Mailbox, parse_what_can_be
 from notifyd.text import excerpt
 
 MAX_RECIPIENTS = 1000
@@ -14,6 +14,9 @@ MAX_ADDRESS_LIST_LENGTH = 200_000
 MAX_HEADERS = 100
 MAX_ATTACHMENTS = 1000
 MAX_FILENAME_LENGTH = 255
+
+LONG_NUMBER = '"long number"'
+"""What the database gives in place of JSON that has a number of over 100 digits, such as 1e131000."""
 
 _OWNED_HEADERS = {
     "from": "use the sender column",
@@ -26,7 +29,7 @@ _OWNED_HEADERS = {
     "return-path": "use the return_path column",
     "dkim-signature": "use the dkim setting",
 } | dict.fromkeys(
-    ["date", "message-id", "mime-version", "content-type", "content-transfer-encoding"],
+    ["date", "mime-version", "content-type", "content-transfer-encoding"],
     "to choose it yourself, use the raw column",
 )
 
@@ -36,6 +39,7 @@ HEADER_NAME = "[!-9;-~]{1,76}"
 _TOKEN = r"[A-Za-z0-9!#$&^_.+-]+"
 _CONTENT_TYPE = re.compile(rf'{_TOKEN}/{_TOKEN}(?: *; *{_TOKEN}=(?:{_TOKEN}|"[ !#-\[\]-~]*"))*')
 _CONTENT_ID = re.compile(r"[!-;=?-~]{1,250}")
+_MESSAGE_ID = re.compile(r"<?[!-;=?A-~]{1,640}@[!-;=?A-~]{1,255}>?")
 _ATTACHMENT_KEYS = ("filename", "content_base64", "content_type", "content_id")
 
 
@@ -57,7 +61,7 @@ class Attachment:
 class Content(NamedTuple):
     """The columns as they are stored, with JSON still as text."""
 
-    recipient: str
+    recipient: str | None
     cc: str | None = None
     bcc: str | None = None
     reply_to: str | None = None
@@ -71,15 +75,31 @@ class Content(NamedTuple):
     return_path: str | None = None
 
 
+class Recipients(NamedTuple):
+    to: list[Mailbox]
+    cc: list[Mailbox]
+    bcc: list[Mailbox]
+    unusable: dict[str, str]
+    """The entries that are no address, each with the reason."""
+
+
 def mailboxes(column: str, text: str | None) -> list[Mailbox]:
+    found, unusable = _entries(column, text)
+    if unusable:
+        raise InvalidMail(next(iter(unusable.values())))
+    return found
+
+
+def _entries(column: str, text: str | None) -> tuple[list[Mailbox], dict[str, str]]:
     if not text:
-        return []
+        return [], {}
     if len(text) > MAX_ADDRESS_LIST_LENGTH or text.count("@") > 2 * MAX_RECIPIENTS:
         raise InvalidMail(f"{column}: over {MAX_RECIPIENTS} addresses or {MAX_ADDRESS_LIST_LENGTH} characters")
     try:
-        return parse_list(text)
+        found, unusable = parse_what_can_be(text)
     except AddressError as error:
         raise InvalidMail(f"{column}: {error}") from None
+    return found, {entry: f"{column}: {reason}" for entry, reason in unusable.items()}
 
 
 def one_mailbox(column: str, text: str | None) -> Mailbox | None:
@@ -89,43 +109,57 @@ def one_mailbox(column: str, text: str | None) -> Mailbox | None:
     return found[0] if found else None
 
 
-def recipients(content: Content) -> tuple[list[Mailbox], list[Mailbox], list[Mailbox]]:
-    """To, Cc and Bcc, with each person only where they first appear."""
+def recipients(content: Content) -> Recipients:
+    """With each person only where they first appear."""
     seen: set[str] = set()
-    to, cc, bcc = lists = list[Mailbox](), list[Mailbox](), list[Mailbox]()
-    for column, kept in zip(("recipient", "cc", "bcc"), lists, strict=True):
-        for mailbox in mailboxes(column, getattr(content, column)):
+    people = Recipients([], [], [], {})
+    for column, kept in {"recipient": people.to, "cc": people.cc, "bcc": people.bcc}.items():
+        found, unusable = _entries(column, getattr(content, column))
+        people.unusable.update(unusable)
+        for mailbox in found:
             if mailbox.address.lower() not in seen:
                 seen.add(mailbox.address.lower())
                 kept.append(mailbox)
     if not seen:
-        raise InvalidMail("recipient: is empty, with no address in it")
-    if len(seen) > MAX_RECIPIENTS:
-        raise InvalidMail(f"recipient, cc and bcc: {len(seen)} recipients, and the limit is {MAX_RECIPIENTS}")
-    return to, cc, bcc
+        raise InvalidMail(next(iter(people.unusable.values()), "recipient: is empty, with no address in it"))
+    if (count := len(seen) + len(people.unusable)) > MAX_RECIPIENTS:
+        raise InvalidMail(f"recipient, cc and bcc: {count} recipients, and the limit is {MAX_RECIPIENTS}")
+    return people
 
 
-def custom_headers(text: str | None) -> dict[str, str]:
-    headers = _json("headers", text, dict, 'an object such as {"X-Order": "48213"}')
-    if len(headers) > MAX_HEADERS:
-        raise InvalidMail(f"headers: {len(headers)} headers, and the limit is {MAX_HEADERS}")
-    seen = set()
-    for name, value in headers.items():
-        if not re.fullmatch(HEADER_NAME, name):
-            problem = "is not a header name: up to 76 ASCII characters, with no space or colon"
-        elif name.lower() in _OWNED_HEADERS:
-            problem = f"is set by notifyd; {_OWNED_HEADERS[name.lower()]}"
-        elif name.lower() in seen:
-            problem = "is given twice"
-        elif not isinstance(value, str):
-            problem = "must have a string as its value"
-        elif LINE_BREAK.search(value):
-            problem = "has a line break in its value"
-        else:
-            seen.add(name.lower())
-            continue
-        raise InvalidMail(f"headers: '{excerpt(name, 80)}' {problem}")
-    return dict(headers)
+def custom_headers(text: str | None) -> list[tuple[str, str]]:
+    """A number is its digits, an array is one header for each of its values, and null is no header."""
+    given = _json("headers", text, dict, 'an object such as {"X-Order": "48213"}', parse_int=str, parse_float=str)
+    lists = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
+    if (count := sum(map(len, lists.values()))) > MAX_HEADERS:
+        raise InvalidMail(f"headers: {count} headers, and the limit is {MAX_HEADERS}")
+    headers, seen = [], set()
+    for name, values in lists.items():
+        values = [json.dumps(each) if isinstance(each, bool) else each for each in values if each is not None]
+        if values and (problem := "is given twice" if name.lower() in seen else _header_problem(name, values)):
+            raise InvalidMail(f"headers: '{excerpt(name, 80)}' {problem}")
+        seen |= {name.lower()} if values else set()
+        headers += [(name, value) for value in values]
+    return headers
+
+
+def own_message_id(headers: list[tuple[str, str]]) -> str | None:
+    ids = (value.strip().removeprefix("<").removesuffix(">") for name, value in headers if name.lower() == "message-id")
+    return next((f"<{each}>" for each in ids), None)
+
+
+def _header_problem(name: str, values: list[Any]) -> str | None:
+    if not re.fullmatch(HEADER_NAME, name):
+        return "is not a header name: up to 76 ASCII characters, with no space or colon"
+    if name.lower() in _OWNED_HEADERS:
+        return f"is set by notifyd; {_OWNED_HEADERS[name.lower()]}"
+    if not all(isinstance(each, str) for each in values):
+        return "must have a string, a number or an array of those as its value"
+    if any(map(LINE_BREAK.search, values)):
+        return "has a line break in its value"
+    if name.lower() == "message-id" and not (len(values) == 1 and _MESSAGE_ID.fullmatch(values[0].strip())):
+        return "must be one id such as <t7@example.com>, in ASCII and of up to 900 characters"
+    return None
 
 
 def attachments(text: str | None) -> list[Attachment]:
@@ -135,9 +169,11 @@ def attachments(text: str | None) -> list[Attachment]:
     return [_attachment(f"attachments[{index}]", entry) for index, entry in enumerate(entries)]
 
 
-def _json(column: str, text: str | None, shape: type, example: str) -> Any:
+def _json(column: str, text: str | None, shape: type, example: str, **options: Any) -> Any:
+    if text == LONG_NUMBER:
+        raise InvalidMail(f"{column}: has a number of over 100 digits")
     try:
-        value = json.loads(text) if text else None
+        value = json.loads(text, **options) if text else None
     except (ValueError, RecursionError):
         value = text
     if not isinstance(value, shape | None):

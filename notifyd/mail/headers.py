@@ -3,6 +3,7 @@
 The standard library's folding drops spaces and quotes, and turns long URLs into encoded words.
 """
 
+import email.policy
 import re
 from base64 import b64encode
 from collections.abc import Iterator
@@ -13,10 +14,11 @@ from notifyd.mail.content import LINE_BREAK, InvalidMail, mailboxes
 
 MAX_LINE = 998
 MAX_HEADER_BYTES = 100_000  # Postfix cuts a header short at 102,400
+MAX_MIME_HEADER = 4000  # the standard library's parser of these takes quadratic time
 
 _FOLD_AT = 78
 _ENCODED_LINE = 76
-_WORD = re.compile(r" *[^ ]+")
+_WORD = re.compile(r"(?<! ) *+[^ ]+")  # the look-behind keeps it from starting again at each of many last spaces
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9'_-]+(?: [A-Za-z0-9'_-]+)*")
 # Programs read these, and don't decode them.
 _LITERAL = re.compile(r"list-.*|references|in-reply-to|(?:content|resent)-(?!description).*", re.IGNORECASE)
@@ -65,6 +67,20 @@ def custom(name: str, value: str) -> str:
     if not (value.isascii() and value.isprintable()):
         raise InvalidMail(f"the {name} header must be plain ASCII; percent-encode a URL")
     return literal(name, value)
+
+
+def encoded(name: str, value: str, *, ascii_only: bool) -> str:
+    """Any header of a finished message, from its unfolded text."""
+    if name.lower() in ("from", "sender", "to", "cc", "bcc", "reply-to"):
+        people = mailboxes(name, value)
+        return addresses(name, people, ascii_only=ascii_only) if people else f"{name}: undisclosed-recipients:;\r\n"
+    if name.lower() in ("content-type", "content-disposition") and len(value) <= MAX_MIME_HEADER:
+        return str(email.policy.SMTP.header_factory(name, value).fold(policy=email.policy.SMTP))
+    return custom(name, value)
+
+
+def unfolded(value: str) -> str:
+    return re.sub(r"\r?\n(?=[ \t])", "", value).strip(" \t\r\n")
 
 
 def addresses(name: str, people: list[Mailbox], *, ascii_only: bool) -> str:

@@ -4,6 +4,8 @@ import binascii
 import mimetypes
 import re
 from base64 import encodebytes
+from html import unescape
+from urllib.parse import unquote
 
 from notifyd.mail import headers
 from notifyd.mail.content import Attachment
@@ -12,6 +14,7 @@ Part = list[bytes]
 """Headers, an empty line and the body, in pieces, so that a large attachment is copied only once."""
 
 _OPAQUE = "application/octet-stream"
+_METHOD = re.compile(rb"(?im)^METHOD:([A-Z-]{1,40})[ \t]*+\r?$")
 _PLAIN_BYTES = bytes(range(0x20, 0x7F)) + b"\t\n"
 
 # Python's own table, not the host's, so that every daemon makes the same bytes.
@@ -29,9 +32,11 @@ for _extension, _type in {
 
 
 def body(text: str | None, html: str | None, attachments: list[Attachment], *, token: str) -> Part:
-    """`token` makes the boundaries: the same on every try, and unknown to whoever wrote the content."""
-    inline = [each for each in attachments if html and each.content_id]
-    attached = [each for each in attachments if not (html and each.content_id)]
+    """`token` makes the boundaries: the same on every try, and not to be found in the content."""
+    shown = _shown_content_ids(html) if html and attachments else set()
+    is_inline = [bool(each.content_id) and _as_in_html(each.content_id or "") in shown for each in attachments]
+    inline = [each for each, flag in zip(attachments, is_inline, strict=True) if flag]
+    attached = [each for each, flag in zip(attachments, is_inline, strict=True) if not flag]
 
     if html:
         part = _text("html", html)
@@ -56,6 +61,15 @@ def has_long_line(data: bytes) -> bool:
         if not start:
             return True
     return False
+
+
+def _shown_content_ids(html: str) -> set[str]:
+    return {_as_in_html(unquote(unescape(each))) for each in set(re.findall(r"(?i)cid:([^\s\"'<>()]{1,750}+)", html))}
+
+
+def _as_in_html(content_id: str) -> str:
+    """Up to the first character that may end a link. In doubt a part is inline, as an image would else be missing."""
+    return re.split(r"[\"'()&%,;]", content_id.lower(), maxsplit=1)[0]
 
 
 def _multipart(kind: str, boundary: str, parts: list[Part]) -> Part:
@@ -111,6 +125,13 @@ def _content_type(attachment: Attachment) -> str:
     lowered = content_type.lower()
     if lowered.startswith(("message/", "multipart/")):
         return _OPAQUE  # these may not be in base64, and nothing else keeps the bytes whole
+    # Mail programs offer to accept an invitation only if the type names the calendar's method.
+    if (
+        lowered.startswith("text/calendar")
+        and "method=" not in lowered
+        and (found := _METHOD.search(attachment.content))
+    ):
+        content_type += f"; method={found[1].decode().upper()}"
     if lowered.startswith("text/") and "charset=" not in lowered and _is_utf8(attachment.content):
         return f"{content_type}; charset=utf-8"
     return content_type

@@ -1,41 +1,68 @@
-"""An application's `email` message object as bytes for the raw column."""
+"""An `email` message object as bytes. The standard library writes the body, but would damage the headers."""
 
 import copy
+import email.policy
 import re
 from email.generator import BytesGenerator
-from email.headerregistry import AddressHeader, UnstructuredHeader
+from email.headerregistry import AddressHeader, BaseHeader, UnstructuredHeader
 from email.message import Message
 from io import BytesIO
+from typing import Any
 
 from notifyd.mail import headers
-from notifyd.mail.content import HEADER_NAME, InvalidMail, mailboxes
+from notifyd.mail.content import HEADER_NAME, InvalidMail
+from notifyd.mail.parts import has_long_line
+
+# The parser keeps each 8-bit byte as a surrogate.
+_AS_PARSED = re.compile(r"(?:[^\r\n\0\x80-\udc7f\udd00-\U0010ffff]++|\r?\n(?=[ \t]))*+")
+
+
+class KeepingHeaders(email.policy.Compat32):
+    """Writes a header that was parsed, or is fit to send, exactly as it is. A signature may cover its folding."""
+
+    def fold_binary(self, name: str, value: Any) -> bytes:
+        if not re.fullmatch(HEADER_NAME, name):
+            raise InvalidMail(f"raw: {name!r} is not a header name")
+        line = _as_it_is(name, value) or _written(name, value).encode()
+        return line.replace(b"\r\n", b"\n").replace(b"\n", self.linesep.encode())
 
 
 def serialise(message: Message) -> bytes:
-    """The standard library writes the body. Its folding would damage the message's own headers, so we write those."""
-    body = copy.copy(message)
-    head = []
-    for name, value in message.items():
-        if not name.lower().startswith(("content-", "mime-")):
-            head.append(_header(name, value))
-            del body[name]  # makes a new list, so the application's message keeps its headers
     written = BytesIO()
     try:
-        BytesGenerator(written, mangle_from_=False).flatten(body, linesep="\r\n")
-        return "".join(head).encode() + written.getvalue()
+        # A copy, since the generator gives a multipart its boundary.
+        BytesGenerator(written, mangle_from_=False, policy=KeepingHeaders(linesep="\r\n")).flatten(copy.copy(message))
     except UnicodeError:
         raise InvalidMail("raw: the message has non-ASCII text in a part with no charset") from None
+    except RecursionError:
+        raise InvalidMail("raw: the message's parts are nested too deeply") from None
+    return written.getvalue()
 
 
-def _header(name: str, value: object) -> str:
-    if not re.fullmatch(HEADER_NAME, name):
-        raise InvalidMail(f"raw: {name!r} is not a header name")
+def header_text(value: object) -> str:
+    """From one of `Message.raw_items()`."""
+    if isinstance(value, AddressHeader):
+        return ", ".join(map(str, value.addresses))
+    return headers.unfolded(str(value)).encode(errors="surrogateescape").decode(errors="replace")
+
+
+def _as_it_is(name: str, value: object) -> bytes | None:
+    if isinstance(value, BaseHeader) or not isinstance(value, str) or not _AS_PARSED.fullmatch(value):
+        return None
+    gap = "" if value.startswith(("\r", "\n")) else " "
+    line = f"{name}:{gap}{value}\n".encode(errors="surrogateescape").replace(b"\r\n", b"\n")
+    return None if has_long_line(line) else line
+
+
+def _written(name: str, value: object) -> str:
+    if isinstance(value, BaseHeader) and name.lower().startswith(("content-", "mime-")):
+        return str(value.fold(policy=email.policy.SMTP))
+    text = header_text(value)
+    is_structured = not isinstance(value, UnstructuredHeader)
     if isinstance(value, AddressHeader) and value.addresses:
-        return headers.addresses(name, mailboxes(name, ", ".join(map(str, value.addresses))), ascii_only=False)
-    text = re.sub(r"\r?\n(?=[ \t])", "", str(value))
+        return headers.encoded(name, text, ascii_only=False)
+    text = str(value) if isinstance(value, AddressHeader) else text
     # The older classes hold values that are encoded already.
-    if text.isascii() and text.isprintable() and not isinstance(value, UnstructuredHeader):
-        return headers.literal(name, text)
-    if name.lower() in ("from", "sender", "to", "cc", "bcc", "reply-to"):
-        return headers.addresses(name, mailboxes(name, text), ascii_only=False)
-    return headers.custom(name, text)
+    if is_structured and text.isascii() and text.replace("\t", " ").isprintable():
+        return headers.literal(name, text.replace("\t", " "))
+    return headers.encoded(name, text, ascii_only=False)

@@ -1,5 +1,6 @@
 """DKIM signatures."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ _SIGNED = frozenset(
         *(b"list-id", b"list-unsubscribe", b"list-unsubscribe-post"),
     ]
 )
+_MOST_OF_ONE_NAME = 10
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ def signature(message: bytes, sender_domain: str, keys: Sequence[SigningKey]) ->
 
     key = max(fitting, key=lambda each: len(each.domain))
     signer = dkim.DKIM(message)
-    names = [name.lower() for name, _ in signer.headers if name.lower() in _SIGNED]
+    present = Counter(name.lower() for name, _ in signer.headers if name.lower() in _SIGNED)
+    names = [name for name, count in present.items() for _ in range(min(count, _MOST_OF_ONE_NAME))]
     # From once more than it appears, so that nobody can add a second one.
     header: bytes = signer.sign(
         key.selector.encode(), key.domain.encode(), key.pem.encode(), include_headers=[*names, b"from"]

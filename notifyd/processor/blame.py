@@ -84,7 +84,7 @@ class Blame:
         self._learn(standings, this)
         verdicts, faults, trouble = dict(this.verdicts), {}, None
         for address, verdict in this.verdicts.items():
-            if verdict.fate in (Fate.SENT, Fate.EXCESS):
+            if verdict.fate in (Fate.SENT, Fate.EXCESS) or (verdict.fate is Fate.FINAL and not verdict.stage):
                 continue
             if verdict.fate is Fate.UNFIT:
                 fate = Fate.FINAL

@@ -15,7 +15,8 @@ from notifyd.mail.signing import SigningKey
 from notifyd.processor.outcomes import Defer, Refuse
 from notifyd.processor.transitions import next_recipients
 from notifyd.rows import Status
-from notifyd.smtp.session import MAX_RECIPIENTS, Envelope
+from notifyd.smtp.faults import Fate, Verdict
+from notifyd.smtp.session import MAX_RECIPIENTS, Envelope, Verdicts
 from notifyd.store.claims import Claims
 from notifyd.store.database import DatabaseDown, DatabaseError
 
@@ -25,6 +26,18 @@ class Ready:
     claimed: Claimed
     mail: Mail
     envelope: Envelope
+
+    @property
+    def everyone(self) -> list[str]:
+        return [*self.mail.recipients, *self.mail.unusable]
+
+    def new_rejections(self) -> Verdicts:
+        """For the recipients who are no address, unless an earlier try has recorded them."""
+        standings = self.claimed.row.recipient_status
+        recorded = {
+            entry for entry in self.mail.unusable.keys() & standings if standings[entry]["status"] == "rejected"
+        }
+        return {entry: Verdict(Fate.FINAL, why) for entry, why in self.mail.unusable.items() if entry not in recorded}
 
     def only_for(self, recipients: list[str]) -> Self:
         return replace(self, envelope=replace(self.envelope, recipients=recipients))
@@ -41,6 +54,7 @@ class Preparer:
             return_path=settings.mail.return_path,
             redirect_to=settings.mail.redirect_to,
             headers=relay.headers,
+            skips_bad_recipients=True,
             keys=tuple(
                 SigningKey(key.domain, key.selector, key.private_key.get_secret_value()) for key in settings.dkim
             ),
@@ -71,7 +85,7 @@ class Preparer:
         if not (mail := self._compose(claimed, ascii_only)):
             return Defer()
         if not (recipients := next_recipients(row, mail.recipients)):
-            return Refuse(Status.REJECTED, "none of its recipients is left to try")
+            return Refuse(Status.REJECTED, next(iter(mail.unusable.values()), "none of its recipients is left to try"))
         return Ready(claimed, mail, Envelope(mail.return_path, recipients[:MAX_RECIPIENTS], mail.data))
 
     def _compose(self, claimed: Claimed, ascii_only: bool) -> Mail | None:

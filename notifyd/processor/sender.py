@@ -72,7 +72,7 @@ class Sender:
             self._take_follower(session, claimed)
 
         # 3. Commit the hand-over. Without that there is no dot, and hanging up discards the mail.
-        mark = transitions.handed_over(claimed.row, self._slot.relay.name, mail.stamp, mail.recipients, accepted)
+        mark = transitions.handed_over(claimed.row, self._slot.relay.name, mail.stamp, ready.everyone, accepted)
         if not self._writer.hand_over(claimed, mark):
             session.close()
             return None
@@ -137,7 +137,11 @@ class Sender:
         inquiry = self._connection.inquire(ready.envelope.return_path, verdicts)
         at = ready.claimed.database_time(time.monotonic())
         return Transaction(
-            at=at, stamp=ready.mail.stamp, everyone=ready.mail.recipients, verdicts=verdicts, inquiry=inquiry
+            at=at,
+            stamp=ready.mail.stamp,
+            everyone=ready.everyone,
+            verdicts=verdicts | ready.new_rejections(),
+            inquiry=inquiry,
         )
 
     def _prepare(self, claimed: Claimed) -> Ready | None:

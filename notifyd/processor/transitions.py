@@ -213,7 +213,7 @@ def _error(this: Try, standings: dict[str, Standing]) -> str | None:
         if fate is Fate.RELAY:
             return f"relay {this.relay}: {reason}"
         if fate not in (Fate.SENT, Fate.EXCESS):
-            return f"{address}: {reason}" if len(this.everyone) > 1 else reason
+            return f"{address}: {reason}" if len(this.everyone) > 1 and f"'{address}'" not in reason else reason
     refusals = (
         f"{address}: {each.get('reply')}" for address, each in standings.items() if each["status"] == "rejected"
     )

@@ -19,16 +19,29 @@ SMALL_CONTENT = 64_000
 
 _WAITING = f"{WAITING} AND {ROUTE} = %(route)s"
 
-# Hops from each priority in use to the next, so that rows which aren't due yet are never scanned.
-_PRIORITIES = f"""
-    RECURSIVE priorities (level) AS (
-        (SELECT priority FROM notifyd.queue WHERE {_WAITING} ORDER BY priority DESC LIMIT 1)
-        UNION ALL
-        SELECT priority FROM priorities, LATERAL (
-            SELECT priority FROM notifyd.queue WHERE {_WAITING} AND priority < level ORDER BY priority DESC LIMIT 1
-        ) AS lower
-    )
-"""
+_MOST_HOPS = 128
+_HORIZON = 60
+
+
+def _priorities(due_by: str) -> str:
+    """Hops from each priority in use to the next, so that rows which aren't due yet are never scanned.
+
+    With very many priorities the hops cost more than a scan of the index. So later ones pass over the priorities that
+    have nothing due by `due_by`.
+    """
+    return f"""
+        RECURSIVE priorities (level, hops) AS (
+            (SELECT priority, 1 FROM notifyd.queue WHERE {_WAITING} ORDER BY priority DESC LIMIT 1)
+            UNION ALL
+            SELECT priority, hops + 1 FROM priorities, LATERAL (
+                SELECT priority FROM notifyd.queue
+                WHERE {_WAITING} AND priority < level
+                    AND due_at <= CASE WHEN hops < {_MOST_HOPS} THEN 'infinity' ELSE {due_by} END
+                ORDER BY priority DESC LIMIT 1
+            ) AS lower
+        )
+    """
+
 
 _LOCKED = "FOR NO KEY UPDATE SKIP LOCKED"
 _UNTRIED = "last_error IS NULL"
@@ -70,7 +83,7 @@ _CHOICES = {
 def _claiming(chosen: str) -> str:
     """Returns ids alone. A large result could stall on the way to a frozen daemon, with the rows still locked."""
     return f"""{BY_INDEX}
-        WITH {_PRIORITIES},
+        WITH {_priorities("now()")},
         claimed AS (
             UPDATE notifyd.queue SET claim = %(claim)s::uuid WHERE {IS_CURRENT} AND id = ANY(ARRAY({chosen}))
             RETURNING id
@@ -88,7 +101,7 @@ _SMALL_ONLY = ", ".join(f"CASE WHEN size <= %(small)s THEN {sql} END AS {name}" 
 # `notifyd retry` repeats a key on purpose, so for its rows only a later use of the key counts.
 # The `+ 0` keeps the planner from walking the primary key in search of the minimum.
 _LOAD_CLAIMED = f"""{BY_INDEX}
-    SELECT {STATE}, priority, retry_of, size, {_SMALL_ONLY},
+    SELECT {STATE}, priority, retry_of, size, size <= %(small)s AS is_small, {_SMALL_ONLY},
         extract(epoch FROM now())::float AS now, extract(epoch FROM created_at)::float AS created,
         CASE WHEN idempotency_key IS NOT NULL THEN (
             SELECT min(id + 0) FROM notifyd.audit
@@ -119,8 +132,8 @@ _ABANDONED = f"""{BY_INDEX}
     ORDER BY claim LIMIT 1000
 """
 _NEXT_DUE = f"""{BY_INDEX}
-    WITH {_PRIORITIES}
-    SELECT extract(epoch FROM LEAST(GREATEST(due_at, now()), now() + interval '1 day') - now())::float AS wait
+    WITH {_priorities(f"now() + interval '{_HORIZON} s'")}
+    SELECT extract(epoch FROM LEAST(GREATEST(due_at, now()), now() + interval '{_HORIZON} s') - now())::float AS wait
     FROM priorities, LATERAL (
         SELECT due_at FROM notifyd.queue WHERE {_WAITING} AND priority = level ORDER BY due_at LIMIT 1
     ) AS earliest
@@ -160,7 +173,7 @@ class Claims:
         return [(to_row(each), datetime.fromtimestamp(each["at"], UTC)) for each in found]
 
     def seconds_until_due(self, route: str) -> float:
-        """Until a waiting row is due; a day at most."""
+        """Until a waiting row is due; a minute at most, if there is any."""
         wait = self._database.value(_NEXT_DUE, {"route": route})
         return math.inf if wait is None else float(wait)
 
@@ -187,7 +200,7 @@ def _to_claimed(found: Found, route: str, now: float) -> Claimed:
         route=route,
         priority=found["priority"],
         size=found["size"],
-        content=None if found["recipient"] is None else {name: found[name] for name in CONTENT},
+        content={name: found[name] for name in CONTENT} if found["is_small"] else None,
         is_retry=found["retry_of"] is not None,
         duplicate_of=found["duplicate_of"],
         created=found["created"],

@@ -15,7 +15,7 @@ ADDRESSEES = "notifyd.addressees(recipient, cc, bcc)"
 _JSON_CONTENT = [name for name in columns.CONTENT if columns.WRITTEN[name] == "jsonb"]
 _PLAIN_CONTENT = [name for name in columns.CONTENT if name not in _JSON_CONTENT]
 
-CONTENT = {name: name for name in _PLAIN_CONTENT} | {name: f"{name}::text" for name in _JSON_CONTENT}
+CONTENT = {name: name for name in _PLAIN_CONTENT} | {name: f"notifyd.json_text({name})" for name in _JSON_CONTENT}
 """How to read each column that goes into the mail."""
 
 # Both functions read a stored value's length without fetching the value.

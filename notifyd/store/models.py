@@ -51,7 +51,7 @@ _BODY = {"use": Use.WRITTEN | Use.COPIED | Use.IN_MAIL | Use.PURGED}
 class Message:
     """The public columns, which the queue and the audit table share."""
 
-    recipient: Mapped[str] = mapped_column(info=_HEAD)
+    recipient: Mapped[str | None] = mapped_column(info=_HEAD)
     cc: Mapped[str | None] = mapped_column(info=_HEAD)
     bcc: Mapped[str | None] = mapped_column(info=_HEAD)
     reply_to: Mapped[str | None] = mapped_column(info=_HEAD)
@@ -176,6 +176,27 @@ class Outage(Base):
     route: Mapped[str] = mapped_column(server_default="default")
     refuses_mail: Mapped[bool] = mapped_column(server_default="false")
     """It takes connections and logins, so only a daemon can know."""
+
+
+class Refusal(Base):
+    """PostgreSQL refused a write to this row, as an application's trigger or foreign key can make it do."""
+
+    __tablename__ = "refusals"
+
+    row_id: Mapped[int] = mapped_column(BigInteger, primary_key=True, autoincrement=False)
+    version: Mapped[str]
+    """The note holds only until the row changes."""
+    step: Mapped[str]
+    error: Mapped[str]
+
+
+class RefreshToken(Base):
+    """The latest of a provider that rotates them. Both the id and the key come from the token in the settings."""
+
+    __tablename__ = "refresh_tokens"
+
+    id: Mapped[str] = mapped_column(primary_key=True)
+    encrypted: Mapped[bytes]
 
 
 class Pause(Base):

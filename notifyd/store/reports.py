@@ -92,7 +92,9 @@ _STORY = f"""
         FROM notifyd.messages WHERE id = %(id)s
     ) AS story
 """
-_BODY_COLUMNS = ", ".join(f"{sql} AS {name}" for name, sql in CONTENT.items() if name not in HEAD_COLUMNS)
+_BODY_COLUMNS = ", ".join(
+    f"{name}::text" if columns.WRITTEN[name] == "jsonb" else name for name in CONTENT if name not in HEAD_COLUMNS
+)
 _BODIES = f"SELECT {_BODY_COLUMNS} FROM notifyd.messages WHERE id = %(id)s"
 
 
