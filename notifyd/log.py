@@ -1,41 +1,44 @@
 """Structured logs on standard error: one line for each event, libraries' lines included."""
 
+import functools
 import logging
 import os
 import sys
 import threading
 import traceback
+from types import SimpleNamespace
 from typing import Any
 
 import structlog
 from structlog.typing import EventDict, Processor
 
 from notifyd.config.settings import LogSettings
+from notifyd.logbuffer import LogBuffer
 from notifyd.text import excerpt
 
 log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
 
 _SYSLOG_PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3}
+_PROCESSORS: list[Processor] = []
 
 
 def configure_logging(settings: LogSettings) -> None:
+    """May be called again, for a new level or format."""
     console = settings.format == "console" or (settings.format == "auto" and sys.stderr.isatty())
     render: Processor = (
         structlog.dev.ConsoleRenderer(colors=sys.stderr.isatty(), repr_native_str=True)
         if console
         else structlog.processors.JSONRenderer()
     )
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso", utc=True),
-            _describe_exception,
-            _with_priority(render) if _stderr_is_journal() else render,
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger(settings.level),
-        logger_factory=lambda *_: _Stderr(),
-        cache_logger_on_first_use=True,
-    )
+    # The logger keeps the list that it was first given, so that list is changed and not replaced.
+    _PROCESSORS[:] = [
+        _from_level(settings.level),
+        structlog.processors.TimeStamper(fmt="iso", utc=True),
+        _describe_exception,
+        _with_priority(render) if _stderr_is_journal() else render,
+    ]
+    output = SimpleNamespace(**dict.fromkeys(_SYSLOG_PRIORITIES, _buffer().write))
+    structlog.configure(processors=_PROCESSORS, logger_factory=lambda *_: output, cache_logger_on_first_use=True)
     # Below WARNING, libraries log statements and their parameters.
     logging.basicConfig(level=logging.WARNING, handlers=[_LibraryLines()], force=True)
     logging.captureWarnings(True)
@@ -49,17 +52,22 @@ def silence_logging() -> None:
     logging.disable()
 
 
-class _Stderr:
-    _lock = threading.Lock()
+def dropped_lines() -> int:
+    return _buffer().dropped
 
-    def _write(self, line: str) -> None:
-        try:
-            with self._lock:
-                sys.stderr.write(line + "\n")
-        except OSError:
-            pass  # A full disk or a closed pipe must not come between a send and its record.
 
-    debug = info = warning = error = _write
+@functools.cache
+def _buffer() -> LogBuffer:
+    return LogBuffer(on_dropped=lambda count: log.error("log_lines_dropped", count=count))
+
+
+def _from_level(lowest: str) -> Processor:
+    def keep_or_drop(_logger: Any, level: str, event: EventDict) -> EventDict:
+        if _SYSLOG_PRIORITIES[level] > _SYSLOG_PRIORITIES[lowest]:
+            raise structlog.DropEvent
+        return {"event": event["event"], "level": level, **event}  # first, as `systemctl status` cuts lines short
+
+    return keep_or_drop
 
 
 class _LibraryLines(logging.Handler):

@@ -1,14 +1,14 @@
 """An operator's two interventions: retry and cancel. Each works through its rows in batches, in the order given."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple
 
 from notifyd.rows import Change, Row, Status, concluded
-from notifyd.store import archive, states
+from notifyd.store import archive, refusals, states
 from notifyd.store import repairs as statements
-from notifyd.store.database import Database
+from notifyd.store.database import Database, DatabaseError
 
 BUSY = "another transaction has it locked; try again"
 
@@ -70,12 +70,19 @@ class Repairs:
             else:
                 finished.append(rows[row_id])
 
+        def refuse(row_id: int, error: DatabaseError) -> None:
+            results[row_id] = Result(row_id, "refused", f"it can't be archived first: {error}")
+
         # A copy carries the idempotency key, which the queue can hold only once.
         states.write(self._database, [Change(row) for row in finished if row != stored[row.id]], slow=True)
-        in_queue, after = [row.id for row in finished if not row.archived], 0
-        while in_queue and (moved := archive.move_finished(self._database, after=after, only=in_queue))[0]:
-            after = moved[1]
-        return [row.id for row in finished]
+        if in_queue := [row.id for row in finished if not row.archived]:
+            for _ in refusals.sparing_the_rest(in_queue, self._archive, refuse):
+                pass
+        return [row.id for row in finished if row.id not in results]
+
+    def _archive(self, ids: Sequence[int]) -> None:
+        while archive.MOVE.do(self._database, only=ids)[0]:
+            pass
 
     def _result_without_a_copy(self, row_id: int, row: Row | None, obstacle: str | None) -> Result | None:
         if not row:

@@ -184,6 +184,13 @@ BEGIN
         END LOOP;
         EXECUTE 'ALTER TABLE notifyd.' || name || ' OWNER TO ' || owner::text;
     END LOOP;
+    -- So that `check` can tell when the sequence is behind the ids in use.
+    FOR given IN
+        SELECT grantee::regrole::text AS grantee FROM pg_class, aclexplode(relacl)
+        WHERE oid = 'notifyd.audit'::regclass AND privilege_type = 'SELECT' AND grantee <> 0
+    LOOP
+        EXECUTE 'GRANT SELECT ON ' || pg_get_serial_sequence('notifyd.queue', 'id') || ' TO ' || given.grantee;
+    END LOOP;
     FOREACH name IN ARRAY ARRAY{[*TRIGGER_FUNCTIONS, "json_text"]} LOOP
         EXECUTE 'ALTER FUNCTION notifyd.' || name || ' OWNER TO ' || owner::text;
     END LOOP;

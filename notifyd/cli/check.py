@@ -9,15 +9,20 @@ import typer
 
 from notifyd.cli import output
 from notifyd.cli.common import FAILED, MISCONFIGURED, ConfigOption, JsonOption
-from notifyd.cli.wording import holdups_in_words
+from notifyd.cli.wording import holdups_in_words, refusal_in_words
 from notifyd.config.loading import SettingsError, load_settings, settings_path
 from notifyd.config.settings import RelaySettings, Settings
+from notifyd.dialing import dialer_for
 from notifyd.holdups import Holdups
 from notifyd.log import silence_logging
-from notifyd.smtp.dialer import Dialer, RelayUnavailable
-from notifyd.store import reports, schema, wakeups
+from notifyd.smtp.dialer import RelayUnavailable
+from notifyd.store import refusals, reports, schema, wakeups
 from notifyd.store.database import Database, DatabaseError
 from notifyd.store.reports import Report
+
+_SECURITY = {True: "encrypted with TLS", False: "not encrypted", None: "by a local socket"}
+_MEND_THE_SEQUENCE = "SELECT setval(pg_get_serial_sequence('notifyd.queue', 'id'), max(id)) FROM notifyd.messages;"
+_MEND_THE_IDS = "UPDATE notifyd.queue SET id = DEFAULT WHERE claim IS NULL AND id IN (SELECT id FROM notifyd.audit);"
 
 
 class Finding(NamedTuple):
@@ -57,17 +62,20 @@ def _findings(config: Path | None) -> Iterator[Finding]:
         yield from _route_findings(settings, database, holdups)
     for name, route in settings.all_routes.items():
         for relay in route.relays:
-            ok, detail = _try_relay(relay, outages.get(relay.name))
+            ok, detail = _try_relay(relay, database, outages.get(relay.name))
             yield Finding(f"relay {relay.name}", ok, f"route {name}: {detail}" if settings.routes else detail)
 
 
 def _database_findings(settings: Settings, database: Database) -> Iterator[Finding]:
     name, fix = "database", "check database.url, and that PostgreSQL is running"
     try:
-        yield Finding(name, True, f"PostgreSQL {schema.server_version(database)}")
+        yield Finding(
+            name, True, f"PostgreSQL {schema.server_version(database)}, {_SECURITY[schema.is_encrypted(database)]}"
+        )
         name, fix = "schema", "check the role's GRANTs"
         schema.require_current_schema(database)
         yield Finding(name, *_privileges(settings, database))
+        yield from _row_findings(database)
         name, fix = "wake-ups", "check database.listen_url"
         yield Finding(name, *_wakeups(settings, database))
     except schema.SchemaError as error:
@@ -80,9 +88,18 @@ def _privileges(settings: Settings, database: Database) -> tuple[bool, str]:
     for_limits = ["usage", "reservations"] if any(relay.limits for relay in settings.relays) else []
     if missing := schema.missing_privileges(database, "queue", "audit", "leases", "outages", *for_limits):
         return False, f"the role lacks {', '.join(missing)}; check the role's GRANTs"
-    if schema.missing_privileges(database, "pauses", "daemons"):
-        return True, f"revision {schema.REVISION}; `pause` needs GRANTs on notifyd.pauses and notifyd.daemons too"
+    if schema.missing_privileges(database, "pauses", "daemons", "refusals", "refresh_tokens"):
+        return True, f"revision {schema.REVISION}; for `pause` and other newer features, run the manual's GRANTs again"
     return True, f"revision {schema.REVISION}"
+
+
+def _row_findings(database: Database) -> Iterator[Finding]:
+    if (twice := schema.ids_used_twice(database)) or schema.sequence_is_behind(database):
+        cause = f"{twice} rows have the id of an archived row" if twice else "the sequence is behind the ids in use"
+        yield Finding("ids", False, f"{cause}. As the schema's owner, run: {_MEND_THE_SEQUENCE} {_MEND_THE_IDS}")
+    for refusal in refusals.current(database):
+        others = f" ({refusal['in_all']} rows are refused in all)" if refusal["in_all"] > 1 else ""
+        yield Finding(f"row {refusal['id']}", False, refusal_in_words(refusal) + others)
 
 
 def _route_findings(settings: Settings, database: Database, holdups: Holdups) -> Iterator[Finding]:
@@ -107,9 +124,9 @@ def _wakeups(settings: Settings, database: Database) -> tuple[bool, str]:
     return True, "an insert wakes the daemon"
 
 
-def _try_relay(relay: RelaySettings, outage: Report | None) -> tuple[bool, str]:
+def _try_relay(relay: RelaySettings, database: Database, outage: Report | None) -> tuple[bool, str]:
     try:
-        Dialer(relay).dial().close()
+        dialer_for(relay, database).dial().close()
     except RelayUnavailable as error:
         return False, str(error)
     if outage and outage["refuses_mail"]:

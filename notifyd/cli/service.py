@@ -1,5 +1,6 @@
 """migrate, run and demo. What only one of them needs is imported there, so that the other commands start quickly."""
 
+import signal
 from typing import Annotated
 
 import typer
@@ -28,7 +29,8 @@ def run(
     config: ConfigOption = None,
     once: Annotated[bool, typer.Option("--once", help="Run the processor and the janitor once, and exit.")] = False,
 ) -> None:
-    """Run the daemon, until SIGTERM or SIGINT."""
+    """Run the daemon, until SIGTERM or SIGINT. SIGHUP reads the settings again."""
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon is there to obey it
     from notifyd.daemon.endpoint import MetricsServer
     from notifyd.daemon.main import Daemon, ThreadDied
 
@@ -36,10 +38,10 @@ def run(
     try:
         settings = load_settings(config)
         configure_logging(settings.log)
-        daemon = Daemon(settings)
+        daemon = Daemon(settings, lambda: load_settings(config))
         if settings.metrics.listen and not once:
             try:
-                MetricsServer(settings.metrics.listen, daemon.database, settings.all_routes)
+                MetricsServer(settings.metrics.listen, daemon.database, lambda: daemon.settings.all_routes)
             except OSError as error:
                 raise SettingsError(settings_path(config), f"metrics.listen: {error.strerror}") from None
         daemon.run_once() if once else daemon.run()

@@ -9,9 +9,9 @@ import typer
 from notifyd.cli import output
 from notifyd.cli.common import ConfigOption, Failure, JsonOption, open_database, row_id
 from notifyd.cli.output import moment
-from notifyd.cli.wording import holdups_in_words
+from notifyd.cli.wording import holdups_in_words, refusal_in_words
 from notifyd.holdups import Holdups
-from notifyd.store import reports
+from notifyd.store import refusals, reports
 from notifyd.store.reports import Report
 
 _TEXTS = (*reports.HEAD_COLUMNS, "route", "message_id", "idempotency_key", "last_error")
@@ -37,9 +37,10 @@ def show(
     settings, database = open_database(config)
     if not (story := reports.story(database, id)):
         raise Failure(f"no row has the id {id}")
+    story["refused"] = next(map(refusal_in_words, refusals.current(database, id)), None)
     if waiting := story["waiting"]:
         story["waiting"] = {
-            "reason": _why(story, Holdups(database, settings).of(story["route"])),
+            "reason": story["refused"] or _why(story, Holdups(database, settings).of(story["route"])),
             "until": waiting["until"],
         }
     bodies = reports.bodies(database, id) if body else {}
@@ -76,6 +77,8 @@ def _print_story(story: Report) -> None:
     facts = [("id", story["id"]), ("status", story["status"])]
     if story["waiting"]:
         facts += [("waiting", story["waiting"]["reason"]), ("retries_left", story["retries_left"])]
+    else:
+        facts.append(("refused", story["refused"]))
     facts += [(name, story[name]) for name in _TEXTS]
     facts += [(name, moment(story[name])) for name in _TIMES]
     facts += [(name, story[name]) for name in _NUMBERS]

@@ -1,4 +1,4 @@
-"""Why a route's mail waits, in the words that `status`, `show`, `check` and `send` share."""
+"""Why mail waits, in the words that `status`, `show`, `check` and `send` share."""
 
 from notifyd.cli.output import moment
 from notifyd.store.reports import Report
@@ -19,3 +19,7 @@ def holdups_in_words(route: str, holdups: Report) -> dict[str, str]:
             f"relay {each['relay']} is down since {moment(each['since'])}: {each['reason']}" for each in outages
         )
     return words
+
+
+def refusal_in_words(refusal: Report) -> str:
+    return f"it can't be {refusal['step']}: {refusal['error']}"

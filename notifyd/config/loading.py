@@ -123,8 +123,9 @@ def _tables(value: object, where: Key) -> Iterator[tuple[Key, Toml]]:
 
 def _follow_files(where: Key, table: Toml, path: Path) -> None:
     """Replace each `secret_file` with the secret that it holds."""
-    if isinstance(table.get("ca_file"), str):
-        table["ca_file"] = _find(table["ca_file"], path)
+    for key in ("ca_file", "client_certificate_file", "client_key_file"):
+        if isinstance(table.get(key), str):
+            table[key] = _find(table[key], path)
     for secret in set(SECRETS).intersection(_keys_at(where)):
         if (name := table.pop(f"{secret}_file", None)) is None:
             continue

@@ -71,8 +71,12 @@ class RelaySettings(Table):
     port: Count = Field(default_factory=lambda table: USUAL_PORTS[table.get("security", "starttls")], le=65535)
     username: str | None = Field(default=None, pattern=r"^[^\x00-\x1f]*$")
     password: SecretStr | None = None
+    auth: Annotated[Literal["plain", "login", "cram-md5"] | None, ANY_CASE] = None
     oauth2: OAuth2Settings | None = None
     ca_file: Path | None = None
+    tls_name: Host | None = None
+    client_certificate_file: Path | None = None
+    client_key_file: Path | None = None
     helo_name: Domain | None = None
     connections: Count = Field(default=3, le=100)
     timeout: Timeout = 30
@@ -119,9 +123,28 @@ class RelaySettings(Table):
         return path
 
     @model_validator(mode="after")
+    def _client_certificate_is_usable(self) -> Self:
+        if not (self.client_certificate_file or self.client_key_file):
+            return self
+        if not self.client_certificate_file or self.security == "none":
+            raise ValueError('a client certificate needs client_certificate_file, and security "starttls" or "tls"')
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.load_cert_chain(self.client_certificate_file, self.client_key_file, password="")
+        except ssl.SSLError:
+            raise ValueError(
+                "client_certificate_file and client_key_file need a PEM certificate and its unencrypted key"
+            ) from None
+        except OSError as error:
+            raise ValueError(f"can't read client_certificate_file or client_key_file: {error.strerror}") from None
+        return self
+
+    @model_validator(mode="after")
     def _login_is_whole_and_private(self) -> Self:
         if self.password and self.oauth2:
             raise ValueError("takes either password or oauth2, not both")
+        if self.auth and not self.password:
+            raise ValueError("auth is for a login with a password")
         if bool(self.username) != bool(self.password or self.oauth2):
             raise ValueError("needs username together with password or oauth2")
         if self.username and self.security == "none" and not is_loopback(self.host):

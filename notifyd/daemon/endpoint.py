@@ -2,29 +2,31 @@
 
 import socket
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from notifyd import metrics, pulse
 from notifyd.config.values import Endpoint
+from notifyd.log import dropped_lines
 from notifyd.store import reports
 from notifyd.store.database import Database, DatabaseError
 from notifyd.store.routes import EVERY_ROUTE
 
 
 class _QueueFigures(Collector):
-    def __init__(self, database: Database, routes: Iterable[str]) -> None:
+    def __init__(self, database: Database, routes: Callable[[], Iterable[str]]) -> None:
         self._database = database
-        self._routes = list(routes)
+        self._routes = routes
 
     def collect(self) -> Iterator[Metric]:
+        yield CounterMetricFamily("notifyd_log_lines_dropped", "Log lines that nobody read.", value=dropped_lines())
         up = partial(GaugeMetricFamily, "notifyd_database_up", "Whether this scrape could read the queue.")
         try:
             by_route, paused_for = reports.queue_figures(self._database), reports.paused_for(self._database)
@@ -47,7 +49,7 @@ class _QueueFigures(Collector):
             "notifyd_route_oldest_due_age_seconds", "How long a row has been due.", labels=["route"]
         )
         paused = GaugeMetricFamily("notifyd_route_paused_seconds", "0 unless it is paused.", labels=["route"])
-        for route in {*self._routes, *list(by_route)[: reports.MAX_ROUTES_SHOWN], *paused_for} - {EVERY_ROUTE}:
+        for route in {*self._routes(), *list(by_route)[: reports.MAX_ROUTES_SHOWN], *paused_for} - {EVERY_ROUTE}:
             figures = by_route.get(route) or reports.in_all([])
             for state in reports.QUEUE_STATES:
                 depth.add_metric([route, state], figures[state])
@@ -60,7 +62,7 @@ class MetricsServer(ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
 
-    def __init__(self, address: Endpoint, database: Database, routes: Iterable[str]) -> None:
+    def __init__(self, address: Endpoint, database: Database, routes: Callable[[], Iterable[str]]) -> None:
         """Raises OSError if the address can't be had."""
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         self.queue_figures = _QueueFigures(database, routes)

@@ -1,18 +1,21 @@
 """The daemon's life, from the schema check to the last record."""
 
 import contextlib
+import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib.metadata import version
 
 from notifyd import pulse
+from notifyd.config.loading import SettingsError
 from notifyd.config.settings import Settings
 from notifyd.daemon import systemd
+from notifyd.daemon.reloading import reloaded
 from notifyd.daemon.schedule import Job, Schedule
 from notifyd.janitor import Janitor
-from notifyd.log import log
+from notifyd.log import configure_logging, log
 from notifyd.processor.run import Processor
 from notifyd.store import wakeups
 from notifyd.store.database import Database, DatabaseDown
@@ -29,19 +32,22 @@ class ThreadDied(Exception):
 
 
 class Daemon:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        # Half a lease, so that a record which met a silent server can be repeated before anyone takes over.
-        timeout = max(settings.processor.lease / 2, _SHORTEST_STATEMENT_TIMEOUT)
-        self.database = Database(settings.database.url, timeout=timeout)
+    def __init__(self, settings: Settings, read_settings: Callable[[], Settings]) -> None:
+        self.settings = settings
+        self._read_settings = read_settings
+        self.database = Database(settings.database.url, timeout=_statement_timeout(settings))
         self._stopping = threading.Event()
+        self._reload_is_wanted = False
         self._failure: Exception | None = None
+        self._wedged: list[str] = []
         self._janitor = Janitor(self.database, settings)
         self._processor = Processor(self.database, settings, self._thread_died)
-        self._wedged: list[str] = []
+        self._retired: list[Processor] = []
+        """From before a reload, and still finishing their sends."""
         for number in (signal.SIGTERM, signal.SIGINT):
             # A handler may interrupt code that holds the event's own lock, so another thread sets it.
             signal.signal(number, lambda *_: threading.Thread(target=self._stop).start())
+        signal.signal(signal.SIGHUP, self._want_reload)
 
     def run_once(self) -> None:
         """Each job once. Raises SchemaError, DatabaseError and ThreadDied."""
@@ -62,38 +68,42 @@ class Daemon:
 
     def run(self) -> None:
         """Until SIGTERM or SIGINT. Raises SchemaError, ThreadDied, or DatabaseError if the schema may not be read."""
-        processor = Job("processor", self._settings.processor.interval, self._process)
-        janitor = Job("janitor", self._settings.janitor.interval, self._tidy)
+        processor = Job("processor", self.settings.processor.interval, self._process)
+        janitor = Job("janitor", self.settings.janitor.interval, self._tidy)
         schedule = Schedule([processor, janitor])
 
         checked = self._schema_is_checked()
         systemd.notify("READY=1")
-        log.info(
-            "daemon_started",
-            version=version("notifyd"),
-            processor_interval_s=processor.interval,
-            janitor_interval_s=janitor.interval,
-            relays=[relay.name for relay in self._settings.relays],
-            routes=list(self._settings.all_routes),
-        )
-        while not checked and self._feed_watchdog_and_wait():
-            checked = self._schema_is_checked()
+        log.info("daemon_started", version=version("notifyd"), **self._summary())
         if checked:
-            schedule.start()
-            self._listen(processor)
+            self._start(schedule, processor)
         while self._feed_watchdog_and_wait():
+            if self._reload_is_wanted and self._reload():
+                schedule.set_intervals(self.settings.processor.interval, self.settings.janitor.interval)
+                processor.wake()
+            if not checked and (checked := self._schema_is_checked()):
+                self._start(schedule, processor)
             schedule.follow_the_clock()
 
         schedule.stop()
         self._wind_down(processor)
         log.info("daemon_stopped")
 
+    def _summary(self) -> dict[str, object]:
+        return {
+            "processor_interval_s": self.settings.processor.interval,
+            "janitor_interval_s": self.settings.janitor.interval,
+            "relays": [relay.name for relay in self.settings.relays],
+            "routes": list(self.settings.all_routes),
+        }
+
     def _process(self) -> float | None:
+        processor = self._processor
         with self._ending_on_a_newer_schema():
-            self._processor.run_once()
-        if self._settings.processor.wake_on_insert:
-            return self._processor.seconds_until_needed()
-        return _LOOK_FOR_RESUME_EVERY if self._processor.paused_routes else None
+            processor.run_once()
+        if self.settings.processor.wake_on_insert:
+            return processor.seconds_until_needed()
+        return _LOOK_FOR_RESUME_EVERY if processor.paused_routes else None
 
     def _tidy(self) -> None:
         with self._ending_on_a_newer_schema():
@@ -106,13 +116,14 @@ class Daemon:
         except SchemaError as error:
             self._fail(error)
 
-    def _listen(self, job: Job) -> None:
+    def _start(self, schedule: Schedule, processor: Job) -> None:
         def wake() -> None:
             self._processor.wake()
-            job.wake()
+            processor.wake()
 
-        if self._settings.processor.wake_on_insert:
-            url = self._settings.database.listen_url or self._settings.database.url
+        schedule.start()
+        if self.settings.processor.wake_on_insert:
+            url = self.settings.database.listen_url or self.settings.database.url
             threading.Thread(target=wakeups.listen, args=(url, wake, self._stopping), daemon=True).start()
 
     def _schema_is_checked(self) -> bool:
@@ -124,7 +135,7 @@ class Daemon:
         return True
 
     def _feed_watchdog_and_wait(self) -> bool:
-        """Feed the watchdog unless a thread is wedged, and pause. False when it is time to stop."""
+        """The watchdog isn't fed while a thread is wedged. False when it is time to stop."""
         wedged, watchdog = pulse.wedged(), systemd.watchdog_interval()
         if wedged and not self._wedged:
             log.error("job_wedged", threads=wedged)
@@ -132,6 +143,32 @@ class Daemon:
         if watchdog and not wedged:
             systemd.notify("WATCHDOG=1")
         return not self._stopping.wait(min(_WATCH_EVERY, watchdog or _WATCH_EVERY))
+
+    def _want_reload(self, *_: object) -> None:
+        self._reload_is_wanted = True
+
+    def _reload(self) -> bool:
+        """A new processor takes over. The old one finishes its sends, however long they take, so none is repeated."""
+        self._reload_is_wanted = False
+        try:
+            self.settings, needs_restart = reloaded(self.settings, self._read_settings())
+        except SettingsError as error:
+            log.error("settings_refused", error=str(error))
+            return False
+        configure_logging(self.settings.log)
+        self.database.timeout = _statement_timeout(self.settings)
+        self._janitor.settings = self.settings
+        old = self._processor
+        old.stop()
+        self._processor = Processor(self.database, self.settings, self._thread_died, follows=old)
+        self._retired.append(old)
+        threading.Thread(target=self._retire, args=(old,), daemon=True).start()
+        log.info("settings_reloaded", needs_restart=needs_restart, **self._summary())
+        return True
+
+    def _retire(self, processor: Processor) -> None:
+        processor.close(math.inf)
+        self._retired.remove(processor)
 
     def _thread_died(self, name: str) -> None:
         """Its rows would be held for ever. After an exit, their leases run out and a daemon takes them over."""
@@ -146,14 +183,21 @@ class Daemon:
         self._janitor.stop()
         self._stopping.set()
 
-    def _wind_down(self, processor: threading.Thread) -> None:
+    def _wind_down(self, job: threading.Thread) -> None:
         """The janitor isn't waited for: each of its statements is all or nothing."""
-        grace = self._settings.processor.shutdown_grace
+        self._processor.stop()  # again, should a reload have replaced it meanwhile
+        grace = self.settings.processor.shutdown_grace
         grace = min(grace, _GRACE_AFTER_A_CRASH) if isinstance(self._failure, ThreadDied) else grace
         deadline = time.monotonic() + grace
         systemd.notify("STOPPING=1", f"EXTEND_TIMEOUT_USEC={int((grace + 10) * 1e6)}")
-        if processor.is_alive():
-            processor.join(grace)
-        self._processor.close(max(0, deadline - time.monotonic()))
+        if job.is_alive():
+            job.join(grace)
+        for processor in (self._processor, *self._retired):
+            processor.close(max(0, deadline - time.monotonic()))
         if self._failure:
             raise self._failure
+
+
+def _statement_timeout(settings: Settings) -> float:
+    """Half a lease, so that a record which met a silent server can be repeated before anyone takes over."""
+    return max(settings.processor.lease / 2, _SHORTEST_STATEMENT_TIMEOUT)

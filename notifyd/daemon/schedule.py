@@ -75,9 +75,16 @@ class Schedule:
 
     def start(self) -> None:
         for job in self._jobs:
-            self._scheduler.add_job(job.wake, _Every(job.interval), name=job.name, max_instances=10)
+            self._scheduler.add_job(job.wake, _Every(job.interval), id=job.name, name=job.name, max_instances=10)
             job.start()
         self._scheduler.start()
+
+    def set_intervals(self, *intervals: float) -> None:
+        """One for each job, in their order."""
+        for job, interval in zip(self._jobs, intervals, strict=True):
+            if interval != job.interval and self._scheduler.running:
+                self._scheduler.reschedule_job(job.name, trigger=_Every(interval))
+            job.interval = interval
 
     def follow_the_clock(self) -> None:
         """APScheduler's due times are wall-clock, so a clock that was stepped back would stall the ticks."""

@@ -101,6 +101,16 @@ class Dispatcher:
         self._is_stopped = True
         self.give_back_all(now)
 
+    def hand_on(self, now: float, successor: "Dispatcher") -> None:
+        """After a reload, what was known of a route or a relay stays known. An outage gets a probe at once."""
+        for name in self._routes.keys() & successor._routes:
+            successor._routes[name].is_paused = self._routes[name].is_paused
+        earlier = {relay.name: relay for relay in self.relays}
+        for relay in successor.relays:
+            if known := earlier.get(relay.name):
+                relay.health.go_on_from(known.health, now)
+                relay.pacing.go_on_from(known.pacing)
+
     # From the senders.
 
     def prepared(self, _now: float, slot: Slot, recipients: int) -> None:
@@ -251,4 +261,5 @@ class Dispatcher:
             self.actions.append(NoteOutage(relay.name, relay.route, None))
 
     def _announce(self, event: Event, relay: Relay, **details: object) -> None:
-        self.actions.append(Announce(event, {"relay": relay.name, "route": relay.route, **details}))
+        if not self._is_stopped:  # after a reload, its successor speaks for the relay
+            self.actions.append(Announce(event, {"relay": relay.name, "route": relay.route, **details}))

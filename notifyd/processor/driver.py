@@ -30,8 +30,9 @@ class Driver:
         self._lock = threading.Lock()
         self._outage_notes: dict[str, NoteOutage] = {}
         self.inboxes: dict[Slot, Inbox] = {}
+        metrics.relay_up.clear()  # of the relays that a reload has removed
         for relay in dispatcher.relays:
-            metrics.relay_up.labels(relay.name).set(1)
+            metrics.relay_up.labels(relay.name).set(not relay.health.has_outage)
             for outcome in metrics.TRY_OUTCOMES:
                 metrics.route_tries.labels(relay.route, outcome)
             self.inboxes |= {slot: SimpleQueue() for slot in relay.slots}

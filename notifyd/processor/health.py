@@ -76,6 +76,12 @@ class Health:
     def has_outage(self) -> bool:
         return self.state in (State.DOWN, State.UNREACHABLE)
 
+    def go_on_from(self, earlier: "Health", now: float) -> None:
+        if earlier.has_outage:
+            self.state, self.reason, self.since = earlier.state, earlier.reason, earlier.since
+            self.failed_rows, self.lowest_failed_priority = set(earlier.failed_rows), earlier.lowest_failed_priority
+            self._fails_at_data, self.probe_at = earlier._fails_at_data, now
+
     def worked(self, *, began: float) -> None:
         """A send that began before the trouble did says nothing about it."""
         if self.state is not State.UP and began >= self.since:

@@ -50,8 +50,12 @@ class Defer:
     spends_try: bool = False
 
 
+@dataclass(frozen=True, slots=True)
 class Withdraw:
     """The hand-over wasn't confirmed, so no dot went. Its mark may be there all the same, and must go."""
+
+    refusal: str | None = None
+    """PostgreSQL's words, if it refused the mark."""
 
 
 class Abandon:

@@ -25,6 +25,10 @@ class Pacing:
     def next_start(self) -> float:
         return max(self._paid_until, self.held_until)
 
+    def go_on_from(self, earlier: "Pacing") -> None:
+        if self._rate == earlier._rate:
+            self._paid_until = earlier._paid_until
+
     def connections(self, now: float) -> int:
         return self._crowded_at if now < self._crowded_until else self._connections
 

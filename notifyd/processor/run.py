@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from notifyd import metrics, pulse
 from notifyd.config.settings import Settings
 from notifyd.config.values import DAY
+from notifyd.dialing import dialer_for
 from notifyd.log import log
 from notifyd.processor.connection import Connection
 from notifyd.processor.dispatcher import Dispatcher
@@ -21,7 +22,6 @@ from notifyd.processor.relay import Relay
 from notifyd.processor.sender import Sender
 from notifyd.processor.takeover import Takeover
 from notifyd.processor.writer import Writer
-from notifyd.smtp.dialer import Dialer
 from notifyd.store import routes
 from notifyd.store.claims import Claims
 from notifyd.store.database import Database
@@ -33,22 +33,35 @@ _POLL = 0.25
 
 
 class Processor:
-    def __init__(self, database: Database, settings: Settings, on_thread_died: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        database: Database,
+        settings: Settings,
+        on_thread_died: Callable[[str], None],
+        *,
+        follows: "Processor | None" = None,
+    ) -> None:
+        """`follows` is the one that this replaces, after a reload."""
         self._database = database
         self._on_thread_died = on_thread_died
         self._wake = threading.Event()
         self._rows_may_be_due = threading.Event()
         self._stopping = threading.Event()
+        self._running = threading.Lock()
         self._poll_at = 0.0
         self._routes = list(settings.all_routes)
         self.paused_routes: list[str] = []
-        self._claims = Claims(database, lease=settings.processor.lease, max_age=settings.retry.max_age)
+        self._claims = Claims(
+            database, lease=settings.processor.lease, max_age=settings.retry.max_age, on_set_aside=self.wake
+        )
         self._writer = Writer(database, self._claims, settings, on_settled=self._wake.set)
         self._recorder = Recorder(database, self._writer, settings.retry, on_requeued=self.wake)
         self._takeover = Takeover(database, self._claims, self._recorder, settings)
         self._presence = Presence(database, settings)
         dispatcher = Dispatcher(settings)
-        self._driver = Driver(dispatcher, self._recorder, wake_run=self._wake.set)
+        if follows:
+            follows._driver.call(Dispatcher.hand_on, dispatcher)
+        self._driver: Driver = Driver(dispatcher, self._recorder, wake_run=self._wake.set)
 
         self._start_thread("writer", self._writer.run)
         self._senders = [
@@ -62,6 +75,7 @@ class Processor:
 
         Raises DatabaseError, and SchemaError once the schema is newer than this release.
         """
+        self._running.acquire()
         try:
             if time.monotonic() < self._poll_at:  # else the first step does it
                 self._read_pauses()
@@ -69,6 +83,7 @@ class Processor:
                 self._wake.wait(min(_POLL, self._driver.call(Dispatcher.seconds_until_tick)))
         finally:
             self._driver.call(Dispatcher.give_back_all)
+            self._running.release()
         return self._recorder.take_counts()
 
     def wake(self) -> None:
@@ -93,7 +108,11 @@ class Processor:
     def close(self, grace: float) -> None:
         """After the last run: wait for the sends in flight, and hang up."""
         self.stop()
-        if unfinished := self._writer.close(grace):
+        deadline = time.monotonic() + grace
+        # A run that is still under way may be about to hold more rows.
+        if self._running.acquire(timeout=min(grace, threading.TIMEOUT_MAX)):
+            self._running.release()
+        if unfinished := self._writer.close(max(0, deadline - time.monotonic())):
             log.warning("shutdown_incomplete", ids=unfinished[:100])
             return
         for inbox in self._driver.inboxes.values():
@@ -120,7 +139,7 @@ class Processor:
             self._writer.hold(rows)
             self._driver.call(Dispatcher.claimed, want, rows)
             is_settled = is_settled and not rows
-        if not is_settled or not self._driver.call(Dispatcher.is_idle):
+        if not is_settled or self._rows_may_be_due.is_set() or not self._driver.call(Dispatcher.is_idle):
             return True
         return any(
             not self._claims.seconds_until_due(route) for route in self._driver.call(Dispatcher.routes_held_back)
@@ -140,7 +159,7 @@ class Processor:
         self._driver.call(Dispatcher.pauses_read, self.paused_routes)
 
     def _senders_of(self, relay: Relay, settings: Settings) -> Iterator[Sender]:
-        dialer, preparer = Dialer(relay.settings), Preparer(settings, relay.settings, self._claims)
+        dialer, preparer = dialer_for(relay.settings, self._database), Preparer(settings, relay.settings, self._claims)
         history = History(self._database, relay.name, janitor_interval=settings.janitor.interval)
         account = Account(self._database, relay.name, relay.settings.limits) if relay.settings.limits else None
         return_path = (settings.mail.return_path or settings.mail.sender).address

@@ -59,8 +59,8 @@ class Sender:
             self._driver.call(Dispatcher.freed, self._slot, self._connection.keep_if_usable())
         self._connection.hang_up()
 
-    def _transact(self, session: Session, ready: Ready) -> Verdicts | None:
-        """Steps 2 to 4 for a row that has been claimed (step 1). None if the row was withdrawn."""
+    def _transact(self, session: Session, ready: Ready) -> Verdicts | Withdraw:
+        """Steps 2 to 4 for a row that has been claimed (step 1)."""
         claimed, mail, envelope = ready.claimed, ready.mail, ready.envelope
 
         # 2. Everything but the final dot. Until that, the relay keeps nothing.
@@ -73,9 +73,9 @@ class Sender:
 
         # 3. Commit the hand-over. Without that there is no dot, and hanging up discards the mail.
         mark = transitions.handed_over(claimed.row, self._slot.relay.name, mail.stamp, ready.everyone, accepted)
-        if not self._writer.hand_over(claimed, mark):
+        if withdrawal := self._writer.hand_over(claimed, mark):
             session.close()
-            return None
+            return withdrawal
 
         # 4. The dot, and the reply, for the caller to report.
         verdict = session.objection() or self._send_dot(session)
@@ -129,9 +129,9 @@ class Sender:
 
         was_used = session.transactions > 0
         verdicts = self._transact(session, ready)
-        if verdicts and was_used and not session.is_open and _may_be_the_connections_age(verdicts):
+        if isinstance(verdicts, dict) and was_used and not session.is_open and _may_be_the_connections_age(verdicts):
             verdicts = self._transact(self._connection.session_for(ready.envelope), ready)
-        return Withdraw() if verdicts is None else self._seen(ready, verdicts)
+        return verdicts if isinstance(verdicts, Withdraw) else self._seen(ready, verdicts)
 
     def _seen(self, ready: Ready, verdicts: Verdicts) -> Transaction:
         inquiry = self._connection.inquire(ready.envelope.return_path, verdicts)

@@ -8,7 +8,7 @@ from notifyd.log import log
 from notifyd.processor import transitions
 from notifyd.processor.recorder import Recorder, doubt_about
 from notifyd.rows import Change, Row
-from notifyd.store import states
+from notifyd.store import refusals, states
 from notifyd.store.claims import Claims
 from notifyd.store.database import Database, DatabaseError
 
@@ -53,4 +53,5 @@ class Takeover:
 
     def _set_aside(self, row: Row, error: DatabaseError) -> None:
         log.error("record_refused", id=row.id, error=str(error))
+        refusals.note(self._database, row.id, "recorded", str(error))
         self._set_aside_until[row.id] = time.monotonic() + self._lease

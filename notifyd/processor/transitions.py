@@ -54,8 +54,8 @@ def ended(row: Row, claim: str, outcome: Outcome, at: datetime, retry: RetrySett
             return failed(row, claim, reason, retry)
         case Defer(reason):
             return released(row, claim, error=reason)
-        case Withdraw():
-            return released(row, claim, wait=_WAIT_AFTER_WITHDRAWAL)
+        case Withdraw(refusal):
+            return released(row, claim, error=refusal, wait=retry.base_delay if refusal else _WAIT_AFTER_WITHDRAWAL)
         case Abandon():
             return abandoned(row, claim, at, retry)
 

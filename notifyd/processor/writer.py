@@ -11,8 +11,9 @@ from notifyd import pulse
 from notifyd.claimed import Claimed
 from notifyd.config.settings import Settings
 from notifyd.log import log
+from notifyd.processor.outcomes import Withdraw
 from notifyd.rows import Change, Row
-from notifyd.store import states
+from notifyd.store import refusals, states
 from notifyd.store.claims import Claims
 from notifyd.store.database import Database, DatabaseDown, DatabaseError
 
@@ -49,7 +50,8 @@ class Writer:
         self._hand_overs: _HandOvers = []
         self._records: list[Write] = []
         self._renew_at = math.inf
-        self._last_refusal = ""
+        self._last_error = ""
+        self._refusals: dict[int, str] = {}
         self._closed = False
 
     def hold(self, rows: list[Claimed]) -> None:
@@ -61,15 +63,16 @@ class Writer:
             self._renew_at = min(self._renew_at, time.monotonic() + self._heartbeat)
             self._changed.notify_all()
 
-    def hand_over(self, claimed: Claimed, change: Change) -> bool:
-        """True only once the mark is known to be committed, on a row that nobody has touched since the claim."""
+    def hand_over(self, claimed: Claimed, change: Change) -> Withdraw | None:
+        """None only once the mark is known to be committed, on a row that nobody has touched since the claim."""
         committed: SimpleQueue[str | None] = SimpleQueue()
         with self._changed:
             self._hand_overs.append((change, committed))
             self._changed.notify_all()
-        if version := committed.get():
-            claimed.row = change.row._replace(version=version)
-        return bool(version)
+        if not (version := committed.get()):
+            return Withdraw(self._refusals.get(claimed.row.id))
+        claimed.row = change.row._replace(version=version)
+        return None
 
     def record(self, record: Write) -> None:
         """Returns at once. The write is repeated until it succeeds.
@@ -175,6 +178,7 @@ class Writer:
     def _close_out(self, done: list[Write]) -> None:
         try:
             for record in done:
+                self._refusals.pop(record.claimed.row.id, None)
                 if record.maybe_written:
                     record.on_written(record.claimed.row)
         finally:
@@ -196,10 +200,12 @@ class Writer:
     def _report(self, error: Exception) -> None:
         if not isinstance(error, DatabaseError):
             log.error("job_failed", job="processor", exc_info=error)
-        elif not isinstance(error, DatabaseDown):
-            self._refused(None, error)
+        elif not isinstance(error, DatabaseDown) and self._last_error != str(error):
+            self._last_error = str(error)
+            log.error("record_refused", error=self._last_error)
 
-    def _refused(self, row: Row | None, error: DatabaseError) -> None:
-        if self._last_refusal != str(error):
-            self._last_refusal = str(error)
-            log.error("record_refused", id=row and row.id, error=self._last_refusal)
+    def _refused(self, row: Row, error: DatabaseError) -> None:
+        if self._refusals.get(row.id) != str(error):
+            self._refusals[row.id] = str(error)
+            log.error("record_refused", id=row.id, error=str(error))
+            refusals.note(self._database, row.id, "recorded", str(error))

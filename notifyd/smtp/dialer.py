@@ -1,18 +1,19 @@
 """Opening a session with a relay: the greeting, TLS and the login. Errors say what to change."""
 
+import contextlib
 import socket
 import ssl
-from base64 import b64encode
 from functools import cached_property
 
 from notifyd.addresses import AddressError, ascii_domain
 from notifyd.config.settings import RelaySettings
 from notifyd.config.values import is_loopback
+from notifyd.smtp import login
 from notifyd.smtp.faults import Reply
 from notifyd.smtp.oauth import TokenError, Tokens
 from notifyd.smtp.session import Session
 from notifyd.smtp.wire import ConnectionLost, Silence, Wire
-from notifyd.text import excerpt, redacted
+from notifyd.text import excerpt
 
 _USE_TLS = 'a port that speaks TLS from the start, as 465 does, needs security = "tls"'
 _USE_STARTTLS = 'a port that starts in plain text, as 587 does, needs security = "starttls"'
@@ -24,29 +25,57 @@ class RelayUnavailable(Exception):
     pass
 
 
+class _LoginRefused(RelayUnavailable):
+    def __init__(self, words: str, untried: list[str]) -> None:
+        super().__init__(words)
+        self.untried = untried
+
+
 class Dialer:
-    def __init__(self, settings: RelaySettings) -> None:
+    def __init__(self, settings: RelaySettings, tokens: Tokens | None) -> None:
         self._settings = settings
-        self._tokens = settings.oauth2 and Tokens(settings.oauth2, settings.timeout)
+        self._tokens = tokens
+        chosen = [settings.auth.upper()] if settings.auth else list(login.PASSWORD_MECHANISMS)
+        self._mechanisms = ["XOAUTH2"] if tokens else chosen
+        self._has_worked: list[str] = []
 
     def dial(self) -> Session:
         """Raises RelayUnavailable."""
+        try:
+            return self._dial(self._has_worked + [each for each in self._mechanisms if each not in self._has_worked])
+        except _LoginRefused as refusal:
+            # Some relays offer a mechanism that they don't take, and some hang up after a refusal.
+            for mechanism in refusal.untried:
+                with contextlib.suppress(RelayUnavailable):
+                    return self._dial([mechanism])
+            raise
+
+    def _dial(self, mechanisms: list[str]) -> Session:
         settings, wire = self._settings, None
         try:
             wire = Wire(settings.host, settings.port, settings.timeout)
             extensions = self._greet(wire)
             if settings.username:
-                self._log_in(wire, settings.username, extensions.get("AUTH", "").split())
+                self._log_in(wire, settings.username, extensions.get("AUTH", "").split(), mechanisms)
             return Session(wire, extensions, settings)
         except (ConnectionLost, TokenError, RelayUnavailable) as error:
             if wire:
                 wire.close()
+            if isinstance(error, _LoginRefused):
+                raise
             hint = {(465, False): _USE_TLS, (587, True): _USE_STARTTLS}.get((settings.port, settings.security == "tls"))
             raise RelayUnavailable(f"{error}; {hint}" if hint and hint not in str(error) else str(error)) from None
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
-        return ssl.create_default_context(cafile=self._settings.ca_file)
+        settings = self._settings
+        context = ssl.create_default_context(cafile=settings.ca_file)
+        if settings.ca_file:
+            # From Python 3.13 on this is set, and refuses a CA that a plain `openssl req -x509` made.
+            context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        if settings.client_certificate_file:
+            context.load_cert_chain(settings.client_certificate_file, settings.client_key_file, password="")
+        return context
 
     def _greet(self, wire: Wire) -> Extensions:
         security = self._settings.security
@@ -69,10 +98,10 @@ class Dialer:
 
     def _start_tls(self, wire: Wire) -> None:
         try:
-            wire.start_tls(self._tls, self._settings.host)
+            wire.start_tls(self._tls, self._settings.tls_name or self._settings.host)
         except ssl.SSLCertVerificationError as error:
             raise RelayUnavailable(
-                f"TLS certificate not trusted: {error.verify_message}; check host, or name its issuer in ca_file"
+                f"TLS certificate not trusted: {error.verify_message}; check host, tls_name and ca_file"
             ) from None
         except OSError as error:
             reason = getattr(error, "reason", None) or error.strerror or "timed out"
@@ -87,51 +116,33 @@ class Dialer:
             _expect(_ask(wire, f"HELO {name}"), "HELO refused")
             return {}
         _expect(Reply(code, excerpt(" ".join(lines))), "EHLO refused")
-        offers = (line.upper().replace("=", " ").partition(" ") for line in reversed(lines[1:]))
-        return {keyword: value for keyword, _, value in offers}
+        extensions: Extensions = {}
+        for line in lines[1:]:  # old relays also write AUTH=LOGIN, on a line of its own
+            keyword, _, value = line.upper().replace("=", " ").partition(" ")
+            extensions[keyword] = f"{extensions.get(keyword, '')} {value}".strip()
+        return extensions
 
-    def _log_in(self, wire: Wire, username: str, offered: list[str]) -> None:
-        if self._settings.security == "none" and not is_loopback(wire.peer_address):
+    def _log_in(self, wire: Wire, username: str, offered: list[str], mechanisms: list[str]) -> None:
+        settings = self._settings
+        if settings.security == "none" and not is_loopback(wire.peer_address):
             raise RelayUnavailable("no login in plain text: the host's address is not a loopback one")
-        usable = [each for each in (["XOAUTH2"] if self._tokens else ["PLAIN", "LOGIN"]) if each in offered]
-        if not usable:
+        # One that is set is used although it isn't offered.
+        if not (usable := [each for each in mechanisms if each in offered or settings.auth]):
             raise RelayUnavailable(
                 f"no way to log in: the relay offers AUTH {excerpt(' '.join(offered)) or 'not at all'};"
                 " check security, or remove username"
             )
         if self._tokens:
-            token = self._tokens.get()
-            reply = _xoauth2(wire, username, token)
-            if reply.code >= 500:  # a token can be revoked before its time
-                reply = _xoauth2(wire, username, self._tokens.get(refused=token))
+            reply = login.with_token(wire, username, self._tokens)
             _expect(reply, "login refused (check username and the oauth2 settings)")
             return
-        assert self._settings.password
-        password = self._settings.password.get_secret_value()
-        if usable[0] == "PLAIN":
-            reply = _authenticate(wire, "PLAIN", password, first=f"\0{username}\0{password}")
-        else:
-            reply = _authenticate(wire, "LOGIN", password, answers=(username, password))
-        _expect(reply, "login refused (check username and password)")
-
-
-def _xoauth2(wire: Wire, username: str, token: str) -> Reply:
-    # A refusal comes as a challenge, and the final reply only after an empty answer to that.
-    return _authenticate(wire, "XOAUTH2", token, first=f"user={username}\1auth=Bearer {token}\1\1", answers=("",))
-
-
-def _authenticate(wire: Wire, mechanism: str, secret: str, *, first: str = "", answers: tuple[str, ...] = ()) -> Reply:
-    wire.write(f"AUTH {mechanism} {_base64(first)}".strip().encode() + b"\r\n")
-    code, lines = wire.read_lines()
-    for answer in answers:
-        if code == 334:
-            wire.write(f"{_base64(answer)}\r\n".encode())
-            code, lines = wire.read_lines()
-    return Reply(code, excerpt(redacted(" ".join(lines), secret, _base64(secret), _base64(first))))
-
-
-def _base64(text: str) -> str:
-    return b64encode(text.encode()).decode()
+        assert settings.password
+        reply = login.with_password(wire, usable[0], username, settings.password.get_secret_value())
+        if not reply.ok:
+            # Where the mechanism has worked, the password is wrong, and more tries could get the account locked.
+            untried = usable[1:] if reply.code >= 500 and usable[:1] != self._has_worked else []
+            raise _LoginRefused(f"login refused (check username and password): {reply}", untried)
+        self._has_worked = usable[:1]
 
 
 def _ask(wire: Wire, command: str) -> Reply:

@@ -7,7 +7,7 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
-from typing import Any
+from typing import Any, Protocol
 
 from notifyd import pulse
 from notifyd.config.settings import OAuth2Settings
@@ -21,14 +21,25 @@ class TokenError(Exception):
     pass
 
 
+class RefreshToken(Protocol):
+    """Some providers replace it each time that it is used."""
+
+    def latest(self) -> str: ...
+
+    def rotate(self, token: str) -> None: ...
+
+    def keep(self) -> None:
+        """Called at each login, in case a rotated token has yet to be stored."""
+
+
 class Tokens:
     """One token for all of a relay's connections."""
 
-    def __init__(self, settings: OAuth2Settings, timeout: float) -> None:
+    def __init__(self, settings: OAuth2Settings, timeout: float, refresh_token: RefreshToken | None) -> None:
         self._settings = settings
         self._timeout = timeout
         self._client_secret = settings.client_secret.get_secret_value() if settings.client_secret else None
-        self._refresh_token = settings.refresh_token.get_secret_value() if settings.refresh_token else None
+        self._refresh_token = refresh_token
         self._lock = threading.Lock()
         self._token = ""
         self._renew_at = 0.0
@@ -40,31 +51,34 @@ class Tokens:
         try:
             if self._token in ("", refused) or time.monotonic() >= self._renew_at:
                 self._renew()
+            elif self._refresh_token:
+                self._refresh_token.keep()
             return self._token
         finally:
             self._lock.release()
 
     def _renew(self) -> None:
         asked_at = time.monotonic()
+        refresh_token = self._refresh_token.latest() if self._refresh_token else None
         try:
-            answer = self._ask()
+            answer = self._ask(refresh_token)
             if "access_token" not in answer:
                 raise ValueError(f"{answer.get('error', 'no access_token')} {answer.get('error_description', '')}")
             lifetime = float(answer.get("expires_in") or 3600)
         except (OSError, ValueError, TypeError, http.client.HTTPException) as error:
-            reason = redacted(str(error), self._client_secret, self._refresh_token)
-            raise TokenError(f"no OAuth token from smtp.oauth2.token_url: {excerpt(reason, 300)}") from None
+            reason = redacted(str(error), self._client_secret, refresh_token)
+            raise TokenError(f"no OAuth token from oauth2.token_url: {excerpt(reason, 300)}") from None
         self._token = str(answer["access_token"])
         self._renew_at = asked_at + lifetime - min(_RENEWAL_MARGIN, lifetime / 2)
-        if self._refresh_token:
-            self._refresh_token = str(answer.get("refresh_token") or self._refresh_token)
+        if self._refresh_token and (rotated := answer.get("refresh_token")) and rotated != refresh_token:
+            self._refresh_token.rotate(str(rotated))
 
-    def _ask(self) -> dict[str, Any]:
+    def _ask(self, refresh_token: str | None) -> dict[str, Any]:
         form = {
-            "grant_type": "refresh_token" if self._refresh_token else "client_credentials",
+            "grant_type": "refresh_token" if refresh_token else "client_credentials",
             "client_id": self._settings.client_id,
             "client_secret": self._client_secret,
-            "refresh_token": self._refresh_token,
+            "refresh_token": refresh_token,
             "scope": self._settings.scope,
         }
         body = urllib.parse.urlencode({key: value for key, value in form.items() if value}).encode()

@@ -1,5 +1,9 @@
 """The janitor's statements. Each does one bounded batch, and passes over rows that are locked."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
 from notifyd import columns
 from notifyd.rows import Row
 from notifyd.store.database import BY_INDEX, Database
@@ -21,14 +25,17 @@ _UNCONCLUDED = f"""
 """
 
 _KEPT = ", ".join(name for name in columns.ARCHIVED if name != "finished_at")
+_CHOSEN = f"""
+    {IS_CURRENT} AND id <> ALL(%(but_not)s::bigint[])
+    AND (%(only)s::bigint[] IS NULL OR id = ANY(%(only)s::bigint[]))
+"""
+_FINISHED = f"""
+    FROM notifyd.queue WHERE {FINISHED} AND NOT {_CANCELLED_TOO_LATE} AND id > %(after)s AND {_CHOSEN}
+    ORDER BY id LIMIT %(rows)s FOR UPDATE SKIP LOCKED
+"""
 # The setting tells a trigger that this statement knows every column.
 _MOVE = f"""{BY_INDEX} SET LOCAL notifyd.revision = '{REVISION}';
-    WITH candidates AS (
-        SELECT id, {CONTENT_SIZE} + coalesce(pg_column_size(metadata), 0) AS size FROM notifyd.queue
-        WHERE {FINISHED} AND NOT {_CANCELLED_TOO_LATE} AND id > %(after)s AND {IS_CURRENT}
-            AND (%(only)s::bigint[] IS NULL OR id = ANY(%(only)s::bigint[]))
-        ORDER BY id LIMIT %(rows)s FOR UPDATE SKIP LOCKED
-    ),
+    WITH candidates AS (SELECT id, {CONTENT_SIZE} + coalesce(pg_column_size(metadata), 0) AS size {_FINISHED}),
     moved AS (
         DELETE FROM notifyd.queue WHERE id = ANY(ARRAY(
             SELECT id FROM (SELECT id, sum(size) OVER (ORDER BY id) - size AS before FROM candidates) AS sized
@@ -42,26 +49,7 @@ _MOVE = f"""{BY_INDEX} SET LOCAL notifyd.revision = '{REVISION}';
     )
     SELECT count(*), max(id) FROM archived
 """
-
-
-def _oldest(condition: str) -> str:
-    return f"""id = ANY(ARRAY(
-        SELECT id FROM notifyd.audit WHERE {IS_CURRENT}
-            AND {condition} AND finished_at <= now() - make_interval(secs => %(age)s)
-        ORDER BY finished_at LIMIT %(rows)s FOR UPDATE SKIP LOCKED
-    ))"""
-
-
-_PURGE = f"""
-    WITH purged AS (
-        UPDATE notifyd.audit SET {", ".join(f"{name} = NULL" for name in columns.PURGED)}, purged_at = now()
-        WHERE {_oldest("purged_at IS NULL")} RETURNING id
-    )
-    SELECT count(*) FROM purged
-"""
-_DELETE = f"""
-    WITH deleted AS (DELETE FROM notifyd.audit WHERE {_oldest("true")} RETURNING id) SELECT count(*) FROM deleted
-"""
+_PURGE = f"""UPDATE notifyd.audit SET {", ".join(f"{name} = NULL" for name in columns.PURGED)}, purged_at = now()"""
 _FORGET_LEASES = """
     DELETE FROM notifyd.leases WHERE claim = ANY(ARRAY(
         SELECT claim FROM notifyd.leases WHERE ends_at < now() LIMIT %(rows)s FOR UPDATE SKIP LOCKED
@@ -76,19 +64,49 @@ def unconcluded(database: Database, *, after: int, max_age: float) -> list[Row]:
     return [to_row(found) for found in database.execute(_UNCONCLUDED, values, slow=True)]
 
 
-def move_finished(database: Database, *, after: int, only: list[int] | None = None) -> tuple[int, int]:
-    """Move finished rows past the id `after` to the audit table. Returns their count and the last id."""
-    values = {"after": after, "only": only, "rows": BATCH_ROWS, "bytes": BATCH_BYTES}
-    [moved] = database.execute(_MOVE, values, slow=True)
-    return moved["count"], moved["max"] or after
+@dataclass(frozen=True)
+class Chore:
+    """A statement for one batch, and the query for the rows that it would take."""
+
+    statement: str
+    rows: str
+    age: float = 0
+
+    def do(
+        self, database: Database, *, after: int = 0, but_not: Sequence[int] = (), only: Sequence[int] | None = None
+    ) -> tuple[int, int]:
+        """Returns how many rows it did, and the `after` for the next batch."""
+        [done] = database.execute(self.statement, self._values(after, but_not, only), slow=True)
+        return done["count"], done["max"] or after
+
+    def next_ids(self, database: Database, *, after: int, but_not: Sequence[int]) -> list[int]:
+        return [row["id"] for row in database.execute(self.rows, self._values(after, but_not, None), slow=True)]
+
+    def _values(self, after: int, but_not: Sequence[int], only: Sequence[int] | None) -> dict[str, Any]:
+        chosen = {"after": after, "but_not": list(but_not), "only": None if only is None else list(only)}
+        return chosen | {"age": self.age, "rows": BATCH_ROWS, "bytes": BATCH_BYTES}
 
 
-def purge_bodies(database: Database, *, older_than: float) -> int:
-    return int(database.value(_PURGE, {"age": older_than, "rows": BATCH_ROWS}, slow=True))
+MOVE = Chore(_MOVE, f"{BY_INDEX} SELECT id {_FINISHED}")
+"""Moves finished rows past the id `after` to the audit table."""
 
 
-def delete_records(database: Database, *, older_than: float) -> int:
-    return int(database.value(_DELETE, {"age": older_than, "rows": BATCH_ROWS}, slow=True))
+def purging(*, older_than: float) -> Chore:
+    return _on_the_oldest(_PURGE, "purged_at IS NULL", older_than)
+
+
+def deleting(*, older_than: float) -> Chore:
+    return _on_the_oldest("DELETE FROM notifyd.audit", "true", older_than)
+
+
+def _on_the_oldest(change: str, condition: str, age: float) -> Chore:
+    rows = f"""
+        SELECT id FROM notifyd.audit
+        WHERE {condition} AND finished_at <= now() - make_interval(secs => %(age)s) AND {_CHOSEN}
+        ORDER BY finished_at LIMIT %(rows)s FOR UPDATE SKIP LOCKED
+    """
+    statement = f"WITH done AS ({change} WHERE id = ANY(ARRAY({rows})) RETURNING id) SELECT count(*), max(id) FROM done"
+    return Chore(statement, rows, age)
 
 
 def forget_leases(database: Database) -> int:

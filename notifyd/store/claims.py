@@ -1,15 +1,18 @@
 """Claiming due rows, keeping the claims' leases, and finding claims that were abandoned."""
 
+import functools
 import math
 import random
 import time
 import uuid
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from notifyd.claimed import Claimed, Columns, Pick, Want
+from notifyd.log import log
 from notifyd.rows import Row
+from notifyd.store import refusals
 from notifyd.store.database import BY_INDEX, Database, DatabaseDown, DatabaseError, Found
 from notifyd.store.fragments import CONTENT, CONTENT_SIZE, MAY_HAVE_GONE, ROUTE, WAITING
 from notifyd.store.schema import IS_CURRENT, REVISION
@@ -18,6 +21,9 @@ from notifyd.store.states import STATE, to_row
 SMALL_CONTENT = 64_000
 
 _WAITING = f"{WAITING} AND {ROUTE} = %(route)s"
+_NOT_SET_ASIDE = "id <> ALL(%(set_aside)s::bigint[])"
+_SET_ASIDE_FOR = 60
+_MOST_SET_ASIDE = 10_000
 
 _MOST_HOPS = 128
 _HORIZON = 60
@@ -51,7 +57,8 @@ _NEW_AND_URGENT = "level > %(above_priority)s AND due_at > now() - make_interval
 def _most_urgent(condition: str, order: str = "due_at, id") -> str:
     return f"""
         SELECT id FROM priorities, LATERAL (
-            SELECT id FROM notifyd.queue WHERE {_WAITING} AND priority = level AND due_at <= now() AND {condition}
+            SELECT id FROM notifyd.queue WHERE {_WAITING} AND priority = level AND due_at <= now()
+                AND {_NOT_SET_ASIDE} AND {condition}
             ORDER BY {order} LIMIT %(limit)s {_LOCKED}
         ) AS due LIMIT %(limit)s
     """
@@ -64,7 +71,7 @@ def _at_random(condition: str) -> str:
             SELECT id FROM notifyd.queue
             WHERE id >= (SELECT min(id) + ((max(id) - min(id)) * %(chance)s)::bigint FROM notifyd.queue)
             ORDER BY id LIMIT 1000
-        )) AND ({_WAITING} AND due_at <= now() AND {condition}) IS TRUE
+        )) AND ({_WAITING} AND due_at <= now() AND {_NOT_SET_ASIDE} AND {condition}) IS TRUE
         ORDER BY id LIMIT 1 {_LOCKED}
     """
 
@@ -80,19 +87,24 @@ _CHOICES = {
 }
 
 
-def _claiming(chosen: str) -> str:
+_AMONG_IDS = f"SELECT id FROM notifyd.queue WHERE id = ANY(%(ids)s::bigint[]) AND {WAITING} {_LOCKED}"
+
+
+@functools.cache
+def _claiming(choice: str) -> str:
     """Returns ids alone. A large result could stall on the way to a frozen daemon, with the rows still locked."""
     return f"""{BY_INDEX}
         WITH {_priorities("now()")},
+        chosen AS (SELECT ARRAY({choice}) AS ids WHERE {IS_CURRENT}),
         claimed AS (
-            UPDATE notifyd.queue SET claim = %(claim)s::uuid WHERE {IS_CURRENT} AND id = ANY(ARRAY({chosen}))
+            UPDATE notifyd.queue SET claim = %(claim)s::uuid WHERE id = ANY((SELECT ids FROM chosen)::bigint[])
             RETURNING id
         ),
         lease AS (
             INSERT INTO notifyd.leases (claim, ends_at, revision)
             SELECT %(claim)s::uuid, now() + make_interval(secs => %(lease)s), '{REVISION}' FROM claimed LIMIT 1
         )
-        SELECT array_agg(id) FROM claimed
+        SELECT ids AS chosen, ARRAY(SELECT id FROM claimed) AS claimed FROM chosen
     """
 
 
@@ -135,7 +147,8 @@ _NEXT_DUE = f"""{BY_INDEX}
     WITH {_priorities(f"now() + interval '{_HORIZON} s'")}
     SELECT extract(epoch FROM LEAST(GREATEST(due_at, now()), now() + interval '{_HORIZON} s') - now())::float AS wait
     FROM priorities, LATERAL (
-        SELECT due_at FROM notifyd.queue WHERE {_WAITING} AND priority = level ORDER BY due_at LIMIT 1
+        SELECT due_at FROM notifyd.queue WHERE {_WAITING} AND priority = level AND {_NOT_SET_ASIDE}
+        ORDER BY due_at LIMIT 1
     ) AS earliest
     ORDER BY wait LIMIT 1
 """
@@ -147,16 +160,28 @@ _NEXT_LEASE_END = f"""{BY_INDEX}
 
 
 class Claims:
-    def __init__(self, database: Database, *, lease: float, max_age: float) -> None:
+    def __init__(
+        self, database: Database, *, lease: float, max_age: float, on_set_aside: Callable[[], None] = lambda: None
+    ) -> None:
+        """`on_set_aside` says that a claim came back short although more rows may be due."""
         self._database = database
+        self._on_set_aside = on_set_aside
         self._durations = {"lease": lease, "max_age": max_age}
+        self._set_aside_until: dict[int, float] = {}
+        """Rows that PostgreSQL won't let be claimed. Only the thread that claims uses this."""
 
     def claim(self, want: Want) -> list[Claimed]:
         """Due rows, in the order in which they should go."""
-        values = want._asdict() | self._durations | {"claim": str(uuid.uuid4()), "chance": random.random()}
-        for chosen in _CHOICES[want.pick]:
-            if ids := self._database.value(_claiming(chosen), values):
-                return self._load(values | {"ids": ids})
+        for choice in _CHOICES[want.pick]:
+            values = want._asdict() | self._durations | {"chance": random.random(), "set_aside": self._set_aside()}
+            try:
+                claims = [self._claim(choice, values)]
+            except DatabaseDown:
+                raise
+            except DatabaseError:
+                claims = self._claim_around_refusals(choice, values)
+            if rows := [row for claim in claims if claim["ids"] for row in self._load(values | claim)]:
+                return rows
         return []
 
     def load_content(self, row: Row) -> Columns | None:
@@ -174,12 +199,41 @@ class Claims:
 
     def seconds_until_due(self, route: str) -> float:
         """Until a waiting row is due; a minute at most, if there is any."""
-        wait = self._database.value(_NEXT_DUE, {"route": route})
+        wait = self._database.value(_NEXT_DUE, {"route": route, "set_aside": self._set_aside()})
         return math.inf if wait is None else float(wait)
 
     def seconds_until_a_lease_ends(self, own: Collection[str]) -> float:
         wait = self._database.value(_NEXT_LEASE_END, {"own": list(own)})
         return math.inf if wait is None else float(wait)
+
+    def _claim(self, choice: str, values: dict[str, Any]) -> dict[str, Any]:
+        claim, ids = str(uuid.uuid4()), []
+        for found in self._database.execute(_claiming(choice), values | {"claim": claim}):
+            ids = found["claimed"]
+            for row_id in set(found["chosen"]).difference(ids):
+                self._refused(row_id, DatabaseError("a trigger on notifyd.queue skipped the update"))
+        return {"claim": claim, "ids": ids}
+
+    def _claim_around_refusals(self, choice: str, values: dict[str, Any]) -> list[dict[str, Any]]:
+        def claim(ids: Sequence[int]) -> dict[str, Any]:
+            return self._claim(_AMONG_IDS, values | {"ids": list(ids)})
+
+        claim([])  # raises if no row is the cause, as with a missing grant
+        ids = self._database.value(f"{BY_INDEX} WITH {_priorities('now()')} SELECT ARRAY({choice})", values)
+        return [each for _, each in refusals.sparing_the_rest(ids, claim, self._refused)]
+
+    def _refused(self, row_id: int, error: DatabaseError) -> None:
+        if len(self._set_aside_until) >= _MOST_SET_ASIDE:
+            raise error
+        self._set_aside_until[row_id] = time.monotonic() + _SET_ASIDE_FOR
+        log.error("record_refused", id=row_id, error=str(error))
+        refusals.note(self._database, row_id, "claimed", str(error))
+        self._on_set_aside()
+
+    def _set_aside(self) -> list[int]:
+        now = time.monotonic()
+        self._set_aside_until = {row_id: end for row_id, end in self._set_aside_until.items() if end > now}
+        return list(self._set_aside_until)
 
     def _load(self, values: dict[str, Any]) -> list[Claimed]:
         try:

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row
 from pydantic import SecretStr
 
 from notifyd import pulse
 from notifyd.log import log
+from notifyd.store.connecting import Connection, connect, deadlines
 from notifyd.text import excerpt
 
 SLOW_STATEMENT_TIMEOUT = 120
@@ -28,15 +28,9 @@ Found = dict[str, Any]
 
 _KEPT_OPEN = 5
 
-# The URL may override these. Without them, Linux takes hours to notice a peer that has vanished.
-_CONNECTION_DEFAULTS = {
-    "application_name": "notifyd",
-    "connect_timeout": 5,
-    "keepalives_idle": 15,
-    "keepalives_interval": 5,
-    "keepalives_count": 3,
-    "tcp_user_timeout": 30_000,
-}
+# Under a stricter default, SKIP LOCKED and the version check would meet serialization errors. This too ends with the
+# statement.
+_READ_COMMITTED = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
 
 
 class DatabaseError(Exception):
@@ -47,34 +41,6 @@ class DatabaseDown(DatabaseError):
     """There was no answer, so a statement may or may not have been committed."""
 
 
-class ImpatientConnection(psycopg.Connection[Any]):
-    """Gives up on a server that has gone silent. Keepalives can't see that when a proxy answers them."""
-
-    timeout: float | None = 10
-
-    def wait(self, gen: Any, interval: float = 0.5, timeout: float | None = None) -> Any:
-        if timeout is not None or self.timeout is None:
-            return super().wait(gen, interval, timeout)
-        deadline = time.monotonic() + self.timeout
-        try:
-            return super().wait(gen, interval, self.timeout)
-        except Exception:
-            if time.monotonic() < deadline:
-                raise
-        # Else statements that wait for a table lock would pile up on the server.
-        with contextlib.suppress(psycopg.Error):
-            self.cancel_safe(timeout=0.5)
-        self.close()
-        raise psycopg.OperationalError(f"no answer within {self.timeout:g} s")
-
-
-def connect(url: SecretStr) -> ImpatientConnection:
-    options: dict[str, Any] = _CONNECTION_DEFAULTS | conninfo_to_dict(url.get_secret_value())
-    options["client_encoding"] = "utf8"
-    # A prepared statement is connection state, which a pooler in transaction mode loses.
-    return ImpatientConnection.connect(autocommit=True, prepare_threshold=None, **options)
-
-
 def explain(error: psycopg.Error) -> str:
     """Leaves out PostgreSQL's DETAIL, which quotes the row."""
     return excerpt(error.diag.message_primary or str(error))
@@ -83,21 +49,21 @@ def explain(error: psycopg.Error) -> str:
 class Database:
     def __init__(self, url: SecretStr, *, timeout: float = SLOW_STATEMENT_TIMEOUT) -> None:
         self._url = url
-        self._timeout = timeout
-        # psycopg_pool reconnects in the background, and its callers would learn of an outage only by timing out.
-        self._idle: list[ImpatientConnection] = []
+        self.timeout = timeout
+        # psycopg_pool's callers learn of an outage only by timing out, and SQLAlchemy's pool adds 14 MB to the daemon.
+        self._idle: list[Connection] = []
         self._lock = threading.Lock()
         self._down = False
         self._changed_at = self._dropped_at = -math.inf
 
     def execute(self, statement: str, values: Mapping[str, Any] | None = None, *, slow: bool = False) -> list[Found]:
         """Run and commit one statement."""
-        timeout = SLOW_STATEMENT_TIMEOUT if slow else self._timeout
+        timeout = SLOW_STATEMENT_TIMEOUT if slow else self.timeout
         pulse.beat(waiting_up_to=timeout)
-        # Only a query without server-side parameters may have several parts.
-        kind = psycopg.ClientCursor if statement.startswith(BY_INDEX) else psycopg.Cursor
         with self.connection(timeout) as connection:
-            cursor = kind(connection, row_factory=dict_row).execute(statement, values).set_result(-1)
+            # Only a query without server-side parameters may have several parts.
+            cursor = psycopg.ClientCursor(connection, row_factory=dict_row)
+            cursor.execute(_READ_COMMITTED + statement, values).set_result(-1)
             return [] if cursor.rownumber is None else cursor.fetchall()
 
     def value(self, statement: str, values: Mapping[str, Any] | None = None, *, slow: bool = False) -> Any:
@@ -106,14 +72,14 @@ class Database:
         return next(iter(rows[0].values())) if rows else None
 
     @contextlib.contextmanager
-    def connection(self, timeout: float | None) -> Iterator[ImpatientConnection]:
+    def connection(self, timeout: float | None) -> Iterator[Connection]:
         """In autocommit mode. Turns psycopg's errors into DatabaseError and DatabaseDown."""
         connection = self._take_idle()
         began = time.monotonic()
         try:
             connection = connection or connect(self._url)
-            connection.timeout = timeout
-            yield connection
+            with deadlines.within(timeout, connection):
+                yield connection
         except psycopg.Error as error:
             if connection and not connection.closed:
                 if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
@@ -143,7 +109,7 @@ class Database:
         for connection in idle:
             connection.close()
 
-    def _take_idle(self) -> ImpatientConnection | None:
+    def _take_idle(self) -> Connection | None:
         """Passes over those that the server has ended meanwhile."""
         with self._lock:
             while self._idle:
@@ -155,8 +121,8 @@ class Database:
                 self._dropped_at = time.monotonic()
         return None
 
-    def _put_back(self, connection: ImpatientConnection) -> None:
-        as_it_came = connection.autocommit and connection.pgconn.transaction_status == TransactionStatus.IDLE
+    def _put_back(self, connection: Connection) -> None:
+        as_it_came = connection.autocommit and connection.info.transaction_status == TransactionStatus.IDLE
         with self._lock:
             if as_it_came and len(self._idle) < _KEPT_OPEN:
                 self._idle.append(connection)

@@ -18,6 +18,16 @@ _MISSING_PRIVILEGES = """
         unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS privilege
     WHERE NOT has_table_privilege('notifyd.' || name, privilege)
 """
+_IDS = """
+    SELECT pg_sequence_last_value(sequence) AS last_given,
+        GREATEST((SELECT max(id) FROM notifyd.queue), (SELECT max(id) FROM notifyd.audit)) AS highest
+    FROM CAST(pg_get_serial_sequence('notifyd.queue', 'id') AS regclass) AS sequence
+    WHERE has_sequence_privilege(sequence, 'SELECT, USAGE')
+"""
+_IDS_USED_TWICE = """
+    SELECT count(*) FROM notifyd.queue JOIN notifyd.audit USING (id)
+    WHERE queue.id <= (SELECT max(id) FROM notifyd.audit)
+"""
 
 
 class SchemaError(Exception):
@@ -34,6 +44,21 @@ def require_current_schema(database: Database) -> None:
 
 def server_version(database: Database) -> str:
     return str(database.value("SHOW server_version"))
+
+
+def is_encrypted(database: Database) -> bool | None:
+    """None for a Unix socket, which has no use for it."""
+    with database.connection(database.timeout) as connection:
+        return None if connection.info.host.startswith(("/", "@")) else connection.pgconn.ssl_in_use
+
+
+def sequence_is_behind(database: Database) -> bool:
+    """False too if this role may not read the sequence."""
+    return any((each["last_given"] or 0) < (each["highest"] or 0) for each in database.execute(_IDS))
+
+
+def ids_used_twice(database: Database) -> int:
+    return int(database.value(_IDS_USED_TWICE, slow=True))
 
 
 def missing_privileges(database: Database, *tables: str) -> list[str]:

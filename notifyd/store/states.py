@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from pydantic_core import to_json
 
 from notifyd.rows import Change, Row, Status
-from notifyd.store.database import Database, DatabaseDown, DatabaseError, Found
+from notifyd.store.database import Database, DatabaseError, Found
+from notifyd.store.refusals import sparing_the_rest
 
 OVERDUE = """
     CASE WHEN expires_at <= now() THEN 'expires_at passed'
@@ -98,16 +99,19 @@ def write(database: Database, changes: Sequence[Change], *, slow: bool = False) 
 
 
 def write_each(
-    database: Database, changes: Sequence[Change], *, on_refusal: Callable[[Row, DatabaseError], None]
+    database: Database,
+    changes: Sequence[Change],
+    *,
+    on_refusal: Callable[[Row, DatabaseError], None],
+    slow: bool = False,
 ) -> list[str | None]:
     """As `write`. But a row whose write is refused, by an application's trigger for instance, stops no other."""
-    try:
-        return write(database, changes)
-    except DatabaseDown:
-        raise
-    except DatabaseError as error:
-        if len(changes) == 1:
-            on_refusal(changes[0].row, error)
-            return [None]
-    halves = changes[: len(changes) // 2], changes[len(changes) // 2 :]
-    return [version for half in halves for version in write_each(database, half, on_refusal=on_refusal)]
+    versions: list[str | None] = [None] * len(changes)
+    for positions, written in sparing_the_rest(
+        range(len(changes)),
+        lambda some: write(database, [changes[position] for position in some], slow=slow),
+        lambda position, error: on_refusal(changes[position].row, error),
+    ):
+        for position, version in zip(positions, written, strict=True):
+            versions[position] = version
+    return versions

@@ -7,7 +7,8 @@ import psycopg
 from pydantic import SecretStr
 
 from notifyd.log import log
-from notifyd.store.database import Database, DatabaseDown, connect, explain
+from notifyd.store.connecting import Connection, connect, deadlines
+from notifyd.store.database import Database, DatabaseDown, explain
 
 _PING_INTERVAL = 10
 _RECONNECT_DELAY = 1
@@ -19,7 +20,7 @@ def listen(url: SecretStr, wake: Callable[[], None], stopping: threading.Event) 
     while not stopping.is_set():
         try:
             with connect(url) as connection:
-                connection.execute("LISTEN notifyd")
+                _execute(connection, "LISTEN notifyd")
                 if failing:
                     log.info("wakeups_up")
                     failing = False
@@ -27,7 +28,7 @@ def listen(url: SecretStr, wake: Callable[[], None], stopping: threading.Event) 
                 while not stopping.is_set():
                     for _ in connection.notifies(timeout=_PING_INTERVAL):
                         wake()
-                    connection.execute("SELECT")
+                    _execute(connection, "SELECT")
         except psycopg.Error as error:
             if not failing:
                 log.warning("wakeups_down", error=explain(error))
@@ -43,8 +44,13 @@ def wakeups_arrive(database: Database, listen_url: SecretStr) -> bool:
     """A pooler in transaction mode accepts LISTEN and then stays silent, so only a trial can tell."""
     try:
         with connect(listen_url) as connection:
-            connection.execute("LISTEN notifyd")
+            _execute(connection, "LISTEN notifyd")
             wake_daemons(database)
             return bool(list(connection.notifies(timeout=2, stop_after=1)))
     except psycopg.Error as error:
         raise DatabaseDown(f"can't listen: {explain(error)}") from None
+
+
+def _execute(connection: Connection, statement: str) -> None:
+    with deadlines.within(_PING_INTERVAL, connection):
+        connection.execute(statement)

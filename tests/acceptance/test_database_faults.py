@@ -13,7 +13,7 @@ import pytest
 from notifyd.demo.postgres import unprivileged
 from tests.support.network import Proxy, free_port
 from tests.support.postgres import Postgres
-from tests.support.site import Site
+from tests.support.site import NOTIFYD, Site, assert_delivered_once_at_no_cost, environment
 from tests.support.waiting import until
 
 
@@ -193,3 +193,35 @@ def test_mail_flows_again_after_a_read_only_spell(site, postgres):
 def test_an_idle_connection_that_the_server_has_ended_is_no_outage(site, database):
     site.sql("SELECT pg_terminate_backend(%s, 10000)", database.value("SELECT pg_backend_pid()"))
     assert database.value("SELECT 7") == 7
+
+
+@pytest.mark.parametrize("sslmode", ["prefer", "require"])
+def test_tls_works_where_the_home_directory_is_closed_as_under_the_unit(own_postgres, authority, sslmode):
+    server, site = own_postgres
+    assert "not encrypted" in site.cli("check").stdout
+    pem = server.directory / "server.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    pem.chmod(0o600)
+    os.chown(pem, server.directory.stat().st_uid, -1)
+    for setting in (f"ssl_cert_file = '{pem}'", f"ssl_key_file = '{pem}'", "ssl = on"):
+        server.execute(f"ALTER SYSTEM SET {setting}")
+    server.crash(), server.start()
+
+    (home := site.directory / "home").mkdir(mode=0)
+    site.configure(database={"url": f"{site.url}?sslmode={sslmode}"})
+    bound_by_modes = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+    command = [*bound_by_modes, NOTIFYD, "check", "--config", site.config]
+    said = subprocess.run(command, env=environment(HOME=str(home)), capture_output=True, text=True).stdout
+    home.chmod(0o700)
+    assert "encrypted with TLS" in said
+
+
+def test_a_database_that_defaults_to_serializable_gives_no_errors(site, relay):
+    site.sql(
+        f"ALTER DATABASE {site.value('SELECT current_database()')} SET default_transaction_isolation = serializable"
+    )
+    site.configure(janitor={"interval": "100ms"})
+    daemons = [site.start(), site.start()]
+    addresses = site.insert_many(1000)
+    assert_delivered_once_at_no_cost(site, relay, addresses)
+    assert {event["level"] for daemon in daemons for event in daemon.events()} == {"info"}

@@ -67,6 +67,7 @@ def test_every_way_to_queue_mail_works_with_the_least_grants(site, relay, url_of
     site.cli("retry", 1)
     site.run_once()
     assert relay.received() == {f"{name}@example.com": 1 for name in "ana bo cy di ed flo gus hal".split()}  # noqa: SIM905
+    assert "GRANTs again" not in site.cli("check").stdout
     assert (site.json("check")["ok"], site.json("status")["outcomes"]) == (True, {"cancelled": 1, "done": 7})
     assert site.json("show", site.json("list")[0]["id"], "--body")["retry_of"] == 1
 

@@ -102,8 +102,11 @@ def test_a_500_mb_row_is_refused_without_being_loaded(site):
         "INSERT INTO notifyd.queue (recipient, body_text) VALUES ('ana@example.com', repeat(repeat('x', 1000), 500000))"
     )
     assert "too large: 500,000,015 bytes" in daemon.wait_for("message_rejected")["error"]
-    peak_kb = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{daemon.process.pid}/status").read_text())[1]
-    assert int(peak_kb) < 250_000
+    assert peak_kb(daemon) < 250_000
+
+
+def peak_kb(daemon):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{daemon.process.pid}/status").read_text())[1])
 
 
 def test_return_path_and_redirect_to(site, relay):
@@ -136,3 +139,29 @@ def test_dkim_signs_by_sender_domain_and_covers_the_unsubscribe_headers(site, re
     assert (verifies(signed.data), verifies(raw.data), other.message["DKIM-Signature"]) == (True, True, None)
     assert not verifies(signed.data.replace(b"unsubscribe?token=0", b"unsubscribe?token=1"))
     assert not verifies(signed.data.replace(b"One-Click", b"Two-Clicks"))
+
+
+def test_a_bad_recipient_costs_the_others_nothing(site, relay):
+    partly = site.insert(bcc="bo.@@example.com")
+    hidden, nobody = site.insert(None, bcc="cy@example.com"), site.insert(None)
+    rejections = [event["id"] for event in site.run_once() if event["event"] == "message_rejected"]
+    assert (relay.received(), sorted(rejections)) == ({"ana@example.com": 1, "cy@example.com": 1}, [partly, nobody])
+    assert [row.status for row in site.rows()] == ["partial", "done", "rejected"]
+    assert site.row(partly).last_error == "bcc: 'bo.@@example.com' is not a valid address"
+    assert [row["id"] for row in site.json("list", "--recipient", "cy@example.com")] == [hidden]
+
+
+def test_a_raw_utf8_subject_reaches_a_relay_without_smtputf8(site, relay):
+    relay.extensions = ["8BITMIME"]
+    site.insert(raw="Subject: Grüße\n\nHi".encode())
+    site.run_once()
+    assert (relay.mails[0].data.isascii(), relay.mails[0].message["Subject"]) == (True, "Grüße")
+
+
+@pytest.mark.parametrize("column", ["headers", "attachments"])
+def test_huge_numbers_in_json_are_refused_without_being_spelt_out(site, column):
+    numbers = f"[{', '.join(['1e131000'] * 1000)}]"
+    daemon = site.start()
+    site.sql(f"INSERT INTO notifyd.queue (recipient, {column}) VALUES ('ana@example.com', %s::jsonb)", numbers)
+    assert daemon.wait_for("message_rejected")["error"] == f"{column}: has a number of over 100 digits"
+    assert peak_kb(daemon) < 150_000

@@ -94,3 +94,27 @@ def test_the_unit_verifies(tmp_path):
 def test_the_unit_is_hardened():
     report = subprocess.check_output(["systemd-analyze", "security", "--offline=true", UNIT], text=True)
     assert float(re.search(r"Overall exposure level for \S+ ([\d.]+)", report)[1]) <= 2.0
+
+
+def test_each_line_starts_with_its_event_and_level(site):
+    site.insert()
+    assert site.cli("run", "--once").stderr.startswith('{"event": "message_sent", "level": "info", ')
+
+
+@pytest.mark.parametrize("then", ["read", "never read"])
+def test_a_log_that_nobody_reads_holds_up_neither_mail_nor_a_stop(site, relay, then):
+    relay.on("dot", "250 " + "ü" * 500)  # 3 KB in each line, which fills the buffer
+    site.insert_many(1600)
+    with subprocess.Popen(
+        [NOTIFYD, "run", "--config", site.config], stderr=subprocess.PIPE, env=environment()
+    ) as daemon:
+        try:
+            assert {row.status for row in site.drained()} == {"done"}
+            daemon.terminate()
+            events = [json.loads(line) for line in daemon.stderr] if then == "read" else []
+            assert daemon.wait(30) == 0
+        finally:
+            daemon.kill()
+    if then == "read":
+        dropped = sum(event["count"] for event in events if event["event"] == "log_lines_dropped")
+        assert 0 < 1600 - sum(event["event"] == "message_sent" for event in events) <= dropped

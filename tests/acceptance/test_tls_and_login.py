@@ -1,4 +1,7 @@
+import hmac
 import json
+import ssl
+import subprocess
 import threading
 from base64 import b64encode
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -6,6 +9,8 @@ from urllib.parse import parse_qsl
 
 import pytest
 
+from notifyd.smtp.dialer import Dialer
+from tests.support.relay import CHALLENGE
 from tests.support.waiting import until
 
 PASSWORD = "pässwörd-🔑"
@@ -73,6 +78,70 @@ def test_no_secret_is_logged_or_stored_even_when_the_relay_quotes_it(site, relay
     assert "535 5.7.8 Bad PLAIN *** ***" in told
     for secret in (PASSWORD, b64encode(f"\0shop\0{PASSWORD}".encode()).decode(), postgres.password, "private"):
         assert secret not in told
+
+
+def test_a_relay_that_offers_plain_and_takes_only_login(site, relay, secure):
+    secure(connections=1, messages_per_connection=1)
+    relay.script = lambda step: "535 5.7.3 No" if step.stage == "AUTH" and step.argument != "LOGIN" else None
+    site.insert_many(3)
+    site.run_once()
+    assert ([mail.login[0] for mail in relay.mails], relay.count("AUTH PLAIN")) == (["LOGIN"] * 3, 1)
+
+
+@pytest.mark.parametrize(
+    ("offers", "auth", "mechanism"),
+    [
+        (["AUTH GSSAPI NTLM", "AUTH=LOGIN"], None, "LOGIN"),
+        (["AUTH CRAM-MD5"], None, "CRAM-MD5"),
+        (["AUTH PLAIN LOGIN CRAM-MD5"], "CRAM-MD5", "CRAM-MD5"),
+        (["AUTH NTLM"], "login", "LOGIN"),
+    ],
+)
+def test_the_mechanism_is_chosen_or_set(site, relay, secure, offers, auth, mechanism):
+    secure(auth=auth)
+    relay.extensions = offers
+    site.insert()
+    site.run_once()
+    proof = hmac.new(PASSWORD.encode(), CHALLENGE, "md5").hexdigest() if mechanism == "CRAM-MD5" else PASSWORD
+    assert [mail.login for mail in relay.mails] == [(mechanism, "shop", proof)]
+
+
+def test_a_client_certificate_and_a_certificate_under_another_name(site, relay, secure, authority):
+    secure(name="mx.example.com", tls_name="mx.example.com", username=None, password=None)
+    authority.configure_trust(relay.tls)
+    relay.tls.verify_mode = ssl.CERT_REQUIRED
+    site.cli("check", expect=1)
+    client = authority.issue_cert("shop@example.com")
+    client.cert_chain_pems[0].write_to_path(site.directory / "client.pem")
+    client.private_key_pem.write_to_path(site.directory / "client.key")
+    site.configure(smtp={"client_certificate_file": "client.pem"})
+    assert "its unencrypted key" in site.cli("check", expect=78).stdout
+    site.configure(smtp={"client_key_file": "client.key"})
+    site.insert()
+    site.run_once()
+    assert [mail.secure for mail in relay.mails] == [True]
+
+
+def test_a_ca_from_plain_openssl_is_trusted_under_python_3_13s_strict_rules(site, relay, secure, monkeypatch):
+    for command in (
+        "req -x509 -newkey rsa:2048 -nodes -subj /CN=CA -keyout ca.key -out ca.pem",
+        "req -newkey rsa:2048 -nodes -subj /CN=relay -addext subjectAltName=IP:127.0.0.1 -keyout relay.key -out csr",
+        "x509 -req -in csr -CA ca.pem -CAkey ca.key -copy_extensions copy -out relay.pem",
+    ):
+        subprocess.run(["openssl", *command.split()], cwd=site.directory, check=True, capture_output=True)
+    secure(ca_file="ca.pem")
+    relay.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    relay.tls.load_cert_chain(site.directory / "relay.pem", site.directory / "relay.key")
+    usual = ssl.create_default_context
+
+    def strict(**options):
+        context = usual(**options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    monkeypatch.setattr(ssl, "create_default_context", strict)
+    Dialer(site.settings.smtp, None).dial().close()
+    assert relay.count("AUTH") == 1
 
 
 class TokenServer(BaseHTTPRequestHandler):
@@ -144,3 +213,22 @@ def test_a_token_server_that_refuses_is_the_relays_fault(site, relay, tokens):
     tokens.answer = {}
     until(lambda: relay.mails)
     assert site.finished(row_id).retries_left == 29
+
+
+def test_a_long_token_goes_in_a_second_step(site, relay, tokens):
+    tokens.answer = {"access_token": "t" * 2000}
+    site.insert()
+    site.run_once()
+    assert (relay.mails[0].login[2], "AUTH XOAUTH2" in relay.commands) == ("t" * 2000, True)
+
+
+def test_a_rotated_refresh_token_survives_a_restart_and_is_not_stored_in_the_clear(site, tokens):
+    site.configure(smtp={"oauth2": tokens.oauth2 | {"refresh_token": "first"}})
+    for rotated, command in (("second", ["check"]), ("third", ["run", "--once"]), ("fourth", ["check"])):
+        tokens.answer = {"refresh_token": rotated}
+        site.insert()
+        site.cli(*command)
+    site.configure(smtp={"oauth2": tokens.oauth2 | {"refresh_token": "new"}})
+    site.cli("check")
+    assert [form["refresh_token"] for form in tokens.forms] == ["first", "second", "third", "new"]
+    assert not site.count("refresh_tokens", "position('fourth' IN encrypted) > 0")

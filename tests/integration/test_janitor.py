@@ -28,11 +28,11 @@ def test_a_row_is_archived_whole(site, run):
 
 def test_batches_are_bounded_by_rows_and_by_bytes(site, database, run):
     finish(site, archive.BATCH_ROWS + 1)
-    assert archive.move_finished(database, after=0)[0] == archive.BATCH_ROWS
+    assert archive.MOVE.do(database)[0] == archive.BATCH_ROWS
     assert run() == {"archived": 1}
     for _ in range(3):
         site.insert(status="done", body_text="x" * (archive.BATCH_BYTES // 2))
-    assert archive.move_finished(database, after=0)[0] == 2
+    assert archive.MOVE.do(database)[0] == 2
 
 
 def test_no_row_is_ever_in_both_tables_or_in_neither(site, run):
@@ -45,9 +45,24 @@ def test_no_row_is_ever_in_both_tables_or_in_neither(site, run):
     assert site.count("audit") == 10_000
 
 
-def test_a_batch_that_fails_loses_nothing(site, run):
+def test_a_row_that_cannot_be_archived_stays_alone(site, run):
     finish(site, 10)
     site.sql("ALTER TABLE notifyd.audit ADD CHECK (id <> 7)")
+    assert run() == {"archived": 9}
+    assert site.sql("SELECT id FROM notifyd.queue") == [(7,)]
+
+
+def test_a_record_that_cannot_be_deleted_stays_alone(site, run):
+    finish(site, 10)
+    run()
+    site.sql("CREATE TABLE orders (mail bigint REFERENCES notifyd.audit); INSERT INTO orders VALUES (1), (7)")
+    site.configure(janitor={"retention": 0, "body_retention": 0})
+    assert run() == {"deleted": 8, "purged": 2}
+
+
+def test_a_failure_that_no_row_causes_fails_the_run(site, run):
+    finish(site, 10)
+    site.sql("ALTER TABLE notifyd.audit DROP COLUMN cc CASCADE")
     with pytest.raises(DatabaseError):
         run()
     assert (site.count("queue"), site.count("audit")) == (10, 0)
@@ -101,5 +116,5 @@ def test_retention(site, run):
 def test_retention_works_in_batches(site, database, run):
     finish(site, archive.BATCH_ROWS + 1)
     run()
-    assert archive.purge_bodies(database, older_than=0) == archive.BATCH_ROWS
-    assert archive.delete_records(database, older_than=0) == archive.BATCH_ROWS
+    assert archive.purging(older_than=0).do(database)[0] == archive.BATCH_ROWS
+    assert archive.deleting(older_than=0).do(database)[0] == archive.BATCH_ROWS

@@ -7,7 +7,7 @@ another reply, DROP or KEEP_AND_DROP.
 import email
 import email.policy
 import re
-from base64 import b64decode
+from base64 import b64decode, b64encode
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +16,7 @@ from tests.support.network import Server
 
 DROP = object()
 KEEP_AND_DROP = object()
+CHALLENGE = b"<1234.5678@relay.example>"
 EXTENSIONS = ("PIPELINING", "8BITMIME", "SMTPUTF8", "SIZE 50000000")
 
 
@@ -159,13 +160,12 @@ class Session:
         mechanism, _, first = argument.partition(" ")
         if mechanism == "LOGIN":
             self.login = (mechanism, self.challenge("VXNlcm5hbWU6"), self.challenge("UGFzc3dvcmQ6"))
-        elif mechanism == "PLAIN":
-            self.login = (mechanism, *b64decode(first).decode().split("\0")[1:])
+        elif mechanism == "CRAM-MD5":
+            self.login = (mechanism, *self.challenge(b64encode(CHALLENGE).decode()).split())
         else:
-            self.login = (
-                mechanism,
-                *re.fullmatch("user=(.*)\1auth=Bearer (.*)\1\1", b64decode(first).decode()).groups(),
-            )
+            response = b64decode(first).decode() if first else self.challenge("")
+            pattern = "\0(.*)\0(.*)" if mechanism == "PLAIN" else "user=(.*)\1auth=Bearer (.*)\1\1"
+            self.login = (mechanism, *re.fullmatch(pattern, response).groups())
         self.reply("AUTH", argument, "235 2.7.0 Welcome")
 
     def challenge(self, text):

@@ -118,6 +118,10 @@ def test_an_escaped_password(load):
         (MINIMAL + "[routes.'a b']\nhost = 'b'", "routes.a b: a route's name has"),
         (MINIMAL + "[routes.Default]\nhost = 'b'", "the route default is [smtp]"),
         (MINIMAL + "name = 'a'\n[routes.b]\nhost = 'b'\nname = 'a'", 'two relays have the name "a"'),
+        (MINIMAL + "auth = 'ntlm'", "smtp.auth: must be 'plain', 'login' or 'cram-md5'"),
+        (MINIMAL + "client_certificate_file = 'absent'", "can't read client_certificate_file"),
+        (MINIMAL.replace("[smtp]", "max_size = '1,000'\n[smtp]"), "mail.max_size: must be a size"),
+        (MINIMAL.replace("[smtp]", "max_size = '1GB'\n[smtp]"), "mail.max_size: must be less than or equal to"),
         (MINIMAL + "[metrics]\nlisten = 9477", "metrics.listen: must be a host and port"),
         (MINIMAL.replace("smtp.example.com", "smtp.example.com:587"), "smtp.host: must be a host name alone"),
         (MINIMAL.replace("shop@", ""), "mail.sender: 'example.com' is not an address"),
@@ -206,3 +210,21 @@ def test_two_accounts_on_one_host_never_share_a_name(load):
 )
 def test_limits_as_people_write_them(load, written, meant):
     assert [str(limit) for limit in load(MINIMAL + f"limits = {written}").smtp.limits] == meant
+
+
+@pytest.mark.parametrize(
+    ("written", "size"),
+    [
+        ("9", 9),
+        ("1e3", 1000),
+        ("' 9 b'", 9),
+        ("'2kB'", 2000),
+        ("'1.5 MB'", 1_500_000),
+        ("'0.1gb'", 10**8),
+        ("'2KiB'", 2048),
+        ("'2mib'", 2**21),
+        ("'0.125GiB'", 2**27),
+    ],
+)
+def test_every_spelling_of_a_size(load, written, size):
+    assert load(MINIMAL.replace("[smtp]", f"max_size = {written}\n[smtp]")).mail.max_size == size

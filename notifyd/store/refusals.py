@@ -1,0 +1,64 @@
+"""Rows that PostgreSQL won't let notifyd write, because of an application's trigger, constraint or foreign key."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, TypeVar
+
+from notifyd.store.database import Database, DatabaseDown, DatabaseError, Found
+
+Step = Literal["claimed", "recorded", "archived", "purged", "deleted"]
+Item = TypeVar("Item")
+Done = TypeVar("Done")
+
+_VERSIONS = """(
+    SELECT id, xmin::text AS version FROM notifyd.queue UNION ALL SELECT id, xmin::text FROM notifyd.audit
+) AS versions"""
+_NOTE = f"""
+    INSERT INTO notifyd.refusals (row_id, version, step, error)
+    SELECT id, version, %(step)s, %(error)s FROM {_VERSIONS} WHERE id = %(id)s LIMIT 1
+    ON CONFLICT (row_id) DO UPDATE SET version = excluded.version, step = excluded.step, error = excluded.error
+"""
+_STILL_HOLDS = f"EXISTS (SELECT FROM {_VERSIONS} WHERE id = row_id AND versions.version = refusals.version OFFSET 0)"
+_CURRENT = f"""
+    SELECT row_id AS id, step, error, count(*) OVER () AS in_all FROM notifyd.refusals
+    WHERE row_id = coalesce(%(id)s, row_id) AND {_STILL_HOLDS} ORDER BY row_id LIMIT 5
+"""
+_FORGET = f"DELETE FROM notifyd.refusals WHERE NOT {_STILL_HOLDS}"
+
+
+def sparing_the_rest(
+    items: Sequence[Item], write: Callable[[Sequence[Item]], Done], on_refusal: Callable[[Item, DatabaseError], None]
+) -> Iterator[tuple[Sequence[Item], Done]]:
+    """Writes the items together. If that is refused, it halves them until each refused one stands alone."""
+    try:
+        yield items, write(items)
+    except DatabaseDown:
+        raise
+    except DatabaseError as error:
+        if not items:
+            raise
+        if len(items) == 1:
+            on_refusal(items[0], error)
+            return
+        for half in (items[: len(items) // 2], items[len(items) // 2 :]):
+            yield from sparing_the_rest(half, write, on_refusal)
+
+
+# No mail depends on these notes, and a role with only the first release's GRANTs can't use them. So errors pass.
+
+
+def note(database: Database, row_id: int, step: Step, error: str) -> None:
+    with contextlib.suppress(DatabaseError):
+        database.execute(_NOTE, {"id": row_id, "step": step, "error": error})
+
+
+def current(database: Database, row_id: int | None = None) -> list[Found]:
+    """This row's, or else the first few."""
+    with contextlib.suppress(DatabaseError):
+        return database.execute(_CURRENT, {"id": row_id})
+    return []
+
+
+def forget_old(database: Database) -> None:
+    with contextlib.suppress(DatabaseError):
+        database.execute(_FORGET, slow=True)
