@@ -30,6 +30,7 @@ _BALLAST = {
     "1,000,000 due": {"priority": "-1"},
     "1,000,000 not yet due, at 100 priorities": {"priority": "n %% 100", "send_after": "now() + interval '1 day'"},
     "1,000,000 due on another route": {"route": "'bulk'", "priority": "1"},
+    "30,000 not yet due, each at its own priority": {"priority": "n", "send_after": "now() + interval '1 day'"},
     "1,000,000 finished": SENT,
 }
 
@@ -68,7 +69,8 @@ def urgent(postgres: ThrowawayPostgres) -> Results:
 
 def large_queues(postgres: ThrowawayPostgres) -> Results:
     for name, ballast in _BALLAST.items():
-        with _held_daemon(postgres, 0, ballast) as on_small, _held_daemon(postgres, MILLION, ballast) as on_large:
+        rows = int(name.split()[0].replace(",", ""))
+        with _held_daemon(postgres, 0, ballast) as on_small, _held_daemon(postgres, rows, ballast) as on_large:
             # In turns, so that a slow spell of the machine falls on both.
             runs = [(on_small(), on_large()) for _ in range(RUNS)]
         small, large = map(median, zip(*runs, strict=True))

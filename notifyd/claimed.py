@@ -31,6 +31,10 @@ class Want(NamedTuple):
     above_priority: int = 0
     due_within: float = 0
 
+    @property
+    def is_for_a_probe(self) -> bool:
+        return self.pick not in (Pick.IN_ORDER, Pick.URGENT)
+
 
 @dataclass(slots=True, eq=False)
 class Claimed:

@@ -222,6 +222,7 @@ def upgrade() -> None:
     if context.is_offline_mode() or op.get_bind().scalar(text(TABLES_ARE_SMALL)):
         build_indexes("")
     else:
+        op.execute("DO $$BEGIN RAISE WARNING 'building indexes, which waits for every older transaction'; END$$")
         with op.get_context().autocommit_block():
             build_indexes("CONCURRENTLY")
 

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 
 import typer
 
-from notifyd.cli.common import route_name
 from notifyd.config.values import parse_duration
 from notifyd.filters import Filter, Moment
 from notifyd.rows import Status
@@ -84,7 +83,7 @@ def _filter(
     until: Annotated[
         str | None, typer.Option(metavar="WHEN", help="The same, but before. A date includes that day.")
     ] = None,
-    route: Annotated[str | None, typer.Option(parser=route_name, metavar="NAME", help="On this route.")] = None,
+    route: Annotated[str | None, typer.Option(parser=_trimmed, metavar="NAME", help="On this route.")] = None,
     key: Annotated[
         str | None, typer.Option("--key", parser=_text, metavar="KEY", help="With this idempotency_key.")
     ] = None,
@@ -103,7 +102,7 @@ def _filter(
         recipient=recipient,
         since=_moment(since, "--since"),
         until=_moment(until, "--until", days_later=1),
-        route=route,
+        route=route and route.lower(),
         key=key,
         message_id=message_id,
         subject=subject,

@@ -4,6 +4,8 @@ A reply's code and words are only a first guess. What the relay does with other 
 Doubt never destroys mail, and never holds up other mail.
 """
 
+import bisect
+import itertools
 import math
 from collections import deque
 from dataclasses import dataclass
@@ -22,8 +24,10 @@ FREE_FAILURES = 2
 STRIKES_TO_REJECT = 5
 
 _DOUBT_LASTS = 15
-# A reply is the mark of a limit once this many rows got it and were accepted later, within this time.
-_LIMIT_ROWS, _LIMIT_TIME = 3, 600
+_SOON_AFTER = 45
+_SECONDS_KEPT = 4000
+# A reply is the mark of a limit once it has come and gone this often within this time.
+_LIMIT_ROUNDS, _LIMIT_TIME = 3, 600
 _REPLIES_KEPT = 100
 
 
@@ -57,6 +61,7 @@ class _Innocence:
 
     last_seen: float
     accepted_later: deque[float]
+    """When a row that had got it was accepted: once for each time that the refusals came back."""
 
 
 class Blame:
@@ -67,11 +72,18 @@ class Blame:
         self.accepted_at = -math.inf
         self._relay = relay
         self._is_fallback = is_fallback
+        self._accepted: list[tuple[float, int]] = []
+        """In order: when, and for how many recipients. A busy second has one entry."""
         self._innocence: dict[str, _Innocence] = {}
 
     def note_accepted(self, addresses: list[str], at: float) -> None:
         self.controls.add(addresses)
         self.accepted_at = max(self.accepted_at, at)
+        if self._accepted and int((latest := self._accepted[-1])[0]) == int(at) and latest[0] <= at:
+            self._accepted[-1] = (at, max(latest[1], len(addresses)))
+            return
+        bisect.insort(self._accepted, (at, len(addresses)))
+        del self._accepted[:-_SECONDS_KEPT]
 
     def note_outage(self, ruling: Ruling, at: float) -> None:
         """A reply that everybody gets is no strike against a row. At RCPT, the controls tell that better."""
@@ -89,14 +101,14 @@ class Blame:
             if verdict.fate is Fate.UNFIT:
                 fate = Fate.FINAL
             elif verdict.fate is Fate.UNCERTAIN:
-                fate, trouble = Fate.UNCERTAIN, _trouble(claimed, verdict, Suspicion.RELAY, Fate.UNCERTAIN, True)
+                fate, trouble = Fate.UNCERTAIN, _trouble(claimed, verdict, Suspicion.RELAY, Fate.UNCERTAIN, False)
             else:
-                faults[address] = fault = self._fault(standings.get(address), verdict, this.at)
+                faults[address] = fault = self._fault(standings.get(address), verdict, this)
                 inquiry = this.inquiry if needs_control(verdict) else None
                 if inquiry and inquiry.passed:
                     fate = self._by_controls(address, verdict, fault, inquiry, this.at.timestamp())
                 else:
-                    suspicion = self._suspicion(address, verdict, fault, inquiry)
+                    suspicion = self._suspicion(verdict, fault, inquiry)
                     fate = Fate.RELAY if during_outage else self._by_other_rows(verdict, fault, suspicion)
                     trouble = trouble or _trouble(claimed, verdict, suspicion, fate, bool(inquiry))
             # What a fallback refuses, an earlier relay may take once it is back.
@@ -112,8 +124,10 @@ class Blame:
         if verdict.fate is Fate.DROPPED or now - self._innocent_at(fault["fault"]) < _DOUBT_LASTS:
             return Fate.RELAY if fault["repeats"] < FREE_FAILURES else Fate.TEMPORARY
         # A relay that has stopped relaying still takes its own domains, and refuses the other controls alike.
+        # But so does a control that has died.
         hit_a_control = any(each.codes == verdict.codes for each in inquiry.refused_controls.values())
-        is_proven = address in inquiry.confirmed and (verdict.fate is Fate.FINAL or not hit_a_control)
+        is_about_the_mailbox = verdict.codes.endswith(" 5.1.1") or domain_of(address) in map(domain_of, inquiry.passed)
+        is_proven = address in inquiry.confirmed and (is_about_the_mailbox or not hit_a_control)
         return Fate.FINAL if is_proven else Fate.TEMPORARY
 
     def _by_other_rows(self, verdict: Verdict, fault: Fault, suspicion: Suspicion) -> Fate:
@@ -126,27 +140,35 @@ class Blame:
         keeps_failing = others_went and fault["repeats"] >= FREE_FAILURES
         return Fate.TEMPORARY if keeps_failing and not self._marks_a_limit(fault) else Fate.RELAY
 
-    def _suspicion(self, address: str, verdict: Verdict, fault: Fault, inquiry: Inquiry | None) -> Suspicion:
-        refused_elsewhere = inquiry and any(domain_of(each) != domain_of(address) for each in inquiry.refused_controls)
-        if refused_elsewhere or self._marks_a_limit(fault):
+    def _suspicion(self, verdict: Verdict, fault: Fault, inquiry: Inquiry | None) -> Suspicion:
+        if self._marks_a_limit(fault):
             return Suspicion.RELAY_PROVEN
         # With no inquiry at RCPT, the relay has never accepted mail, and the guess is all that there is.
         return Suspicion.RELAY if inquiry or verdict.fate in (Fate.RELAY, Fate.DROPPED) else Suspicion.ROW
 
-    def _fault(self, before: Standing | None, verdict: Verdict, at: datetime) -> Fault:
-        """A strike is one more failure of the same kind, after other mail was accepted."""
-        kind, now = self._kind(verdict), at.isoformat()
+    def _fault(self, before: Standing | None, verdict: Verdict, this: Transaction) -> Fault:
+        """A strike is one more failure of the same kind, if the last one was soon followed by an accepted mail.
+
+        That mail must have had as many recipients, or a limit on recipients might have had room for it alone.
+        """
+        kind, now = self._kind(verdict), this.at.isoformat()
         if not before or before.get("fault") != kind:
             return Fault(fault=kind, since=now, last=now, repeats=0, strikes=0)
-        last = _seconds(before["last"])
-        strikes = 0 if self._innocent_at(kind) >= last else before["strikes"] + (self.accepted_at > last)
+        last, strikes = _seconds(before["last"]), 0
+        if verdict.is_5xx and self._innocent_at(kind) < last:
+            first = bisect.bisect_right(self._accepted, (last, math.inf))
+            soon = itertools.takewhile(lambda each: each[0] < last + _SOON_AFTER, self._accepted[first:])
+            strikes = before["strikes"] + any(recipients >= len(this.verdicts) for _, recipients in soon)
         return Fault(fault=kind, since=before["since"], last=now, repeats=before["repeats"] + 1, strikes=strikes)
 
     def _learn(self, standings: dict[str, Standing], this: Transaction) -> None:
         now = this.at.timestamp()
-        for kind in {standings[each].get("fault") for each in this.sent() if each in standings}:
-            if kind:
-                self._note_innocence(kind, now).accepted_later.append(now)
+        for before in (standings[each] for each in this.sent() if "last" in standings.get(each, ())):
+            rounds = self._note_innocence(before["fault"], now).accepted_later
+            if not rounds or _seconds(before["last"]) > rounds[-1]:
+                rounds.append(now)
+        if this.inquiry and not this.inquiry.passed:
+            self.controls.put_last(this.inquiry.refused_controls)
         for verdict in this.inquiry.given_to_good_addresses if this.inquiry else []:
             self._note_innocence(self._kind(verdict), now)
 
@@ -154,7 +176,7 @@ class Blame:
         return f"{self._relay} at {verdict.stage}: {verdict.codes or 'no reply'}"
 
     def _note_innocence(self, kind: str, now: float) -> _Innocence:
-        known = self._innocence.pop(kind, None) or _Innocence(now, deque(maxlen=_LIMIT_ROWS))
+        known = self._innocence.pop(kind, None) or _Innocence(now, deque(maxlen=_LIMIT_ROUNDS))
         known.last_seen = now
         self._innocence[kind] = known
         if len(self._innocence) > _REPLIES_KEPT:
@@ -166,10 +188,10 @@ class Blame:
 
     def _marks_a_limit(self, fault: Fault) -> bool:
         times = known.accepted_later if (known := self._innocence.get(fault["fault"])) else ()
-        return sum(_seconds(fault["last"]) - each < _LIMIT_TIME for each in times) == _LIMIT_ROWS
+        return sum(_seconds(fault["last"]) - each < _LIMIT_TIME for each in times) == _LIMIT_ROUNDS
 
 
-def _trouble(claimed: Claimed, verdict: Verdict, suspicion: Suspicion, fate: Fate, is_costly: bool) -> Trouble:
+def _trouble(claimed: Claimed, verdict: Verdict, suspicion: Suspicion, fate: Fate, asked_controls: bool) -> Trouble:
     return Trouble(
         row_id=claimed.row.id,
         priority=claimed.priority,
@@ -180,7 +202,8 @@ def _trouble(claimed: Claimed, verdict: Verdict, suspicion: Suspicion, fate: Fat
         reason=verdict.reason,
         suspicion=suspicion,
         spends_try=fate is not Fate.RELAY,
-        is_costly=is_costly,
+        asked_controls=asked_controls,
+        is_uncertain=fate is Fate.UNCERTAIN,
     )
 
 

@@ -48,13 +48,13 @@ class Connection:
         try:
             self._history.read(lambda accepted: self._driver.call(Dispatcher.recalled, self._slot, accepted))
         except DatabaseError:
-            return Inquiry(verdicts, [])  # no control has passed, so nothing is proven
+            return Inquiry(verdicts, [], return_path, return_path)  # no control has passed, so nothing is proven
         refused = [address for address, verdict in verdicts.items() if needs_control(verdict)]
         if not refused or not (controls := self._driver.call(Dispatcher.controls, self._slot, refused)):
             return None
-        inquiry = Inquiry(verdicts, controls)
+        inquiry = Inquiry(verdicts, controls, return_path, self._usual_return_path)
         while inquiry.question:
-            inquiry.hear(self._ask(return_path, inquiry.question))
+            inquiry.hear(self._ask(inquiry.return_path, inquiry.question))
         return inquiry
 
     def check(self) -> str | None:

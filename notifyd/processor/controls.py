@@ -31,11 +31,17 @@ class Controls:
                 del self._by_domain[next(iter(self._by_domain))]
 
     def choose(self, refused: Collection[str]) -> list[str]:
-        """From different domains, and from others than the refused addresses', where there are any."""
+        """From different domains where there are any, and one from a refused address's own."""
         in_turn = itertools.chain.from_iterable(itertools.zip_longest(*reversed(self._by_domain.values())))
+        known = sorted(filter(None, in_turn), key=lambda each: each in refused)
         domains = set(map(domain_of, refused))
-        ranked = sorted(filter(None, in_turn), key=lambda each: (each in refused, domain_of(each) in domains))
-        return ranked[:CONTROLS]
+        neighbour = [each for each in known if domain_of(each) in domains and each not in refused][:1]
+        return list(dict.fromkeys(neighbour + known))[:CONTROLS]
+
+    def put_last(self, addresses: Iterable[str]) -> None:
+        """These were all refused, and may share one provider's trouble. The next question tries other domains."""
+        failed = {domain: self._by_domain[domain] for domain in map(domain_of, addresses) if domain in self._by_domain}
+        self._by_domain = failed | self._by_domain
 
 
 class Inquiry:
@@ -44,9 +50,13 @@ class Inquiry:
     The first names the controls. If one passes, each further question names some of the addresses that were refused
     with a 5xx, and then passing controls three times. A rolling limit opens and shuts, so it can fake the first
     answer; but having just refused, it won't take three in a row.
+
+    Postfix refuses a sender at RCPT too. So if no control passes, they are named again with the usual return path.
     """
 
-    def __init__(self, verdicts: Verdicts, controls: list[str]) -> None:
+    def __init__(self, verdicts: Verdicts, controls: list[str], return_path: str, usual_return_path: str) -> None:
+        self.return_path = return_path
+        self._usual_return_path = usual_return_path
         self.passed: list[str] = []
         self.refused_controls: Verdicts = {}
         self.confirmed: set[str] = set()
@@ -66,6 +76,9 @@ class Inquiry:
             by_address = dict(zip(self.question, controls, strict=True))
             self.passed = [address for address, refusal in by_address.items() if not refusal]
             self.refused_controls = {address: refusal for address, refusal in by_address.items() if refusal}
+            if not self.passed and self.return_path != self._usual_return_path:
+                self.return_path, self._unconfirmed = self._usual_return_path, []
+                return
         if self._asked_again or not self.passed:  # else a refused control may simply have died
             self.given_to_good_addresses += filter(None, controls)
         for address, refusal in zip(self._asked_again, again, strict=True):

@@ -77,6 +77,11 @@ class Dispatcher:
         elif (relay := route.next_relay(now)) and relay.health.state is State.UNREACHABLE:
             self._start_check(relay, now)
 
+    def route_is_empty(self, now: float, name: str) -> None:
+        """The rows that made a relay seem down are gone, cancelled perhaps, and no others are left to try it with."""
+        if relay := self._routes[name].next_relay(now):
+            self._start_check(relay, now)
+
     def is_idle(self, _now: float) -> bool:
         return all(route.is_idle() for route in self._routes.values())
 

@@ -53,8 +53,8 @@ class Trouble:
     reason: str
     suspicion: Suspicion
     spends_try: bool
-    is_costly: bool
-    """Probing for it needs control questions, or risks a duplicate."""
+    asked_controls: bool
+    is_uncertain: bool
 
 
 class Health:
@@ -134,8 +134,10 @@ class Health:
         # A relay that seems to ask for a rest gets one first.
         if may_search and trouble.suspicion in ((Suspicion.ROW,) if is_onset else _SEARCH_PAUSE):
             self.is_searched, self.probe_at = True, now + _SEARCH_PAUSE[trouble.suspicion]
-        else:
-            self._back_off(self._longest_pause if trouble.is_costly else _LONGEST_PAUSE_WHEN_DOWN, now)
+        elif trouble.is_uncertain:  # each such probe may make a duplicate
+            self._back_off(self._longest_pause, now)
+        else:  # a control question counts as a probe
+            self._back_off(_LONGEST_PAUSE_WHEN_DOWN * (1 + trouble.asked_controls), now)
 
     def _back_off(self, longest: float, now: float) -> None:
         self._pause = min(max(_FIRST_PAUSE, 2 * self._pause), longest, self._longest_pause)

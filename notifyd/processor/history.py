@@ -13,9 +13,10 @@ _FRESH_FOR = 60
 class History:
     """Shared by one relay's senders, who read it only when something has failed."""
 
-    def __init__(self, database: Database, relay: str, *, janitor_interval: float) -> None:
+    def __init__(self, database: Database, relay: str, route: str, *, janitor_interval: float) -> None:
         self._database = database
         self._relay = relay
+        self._route = route
         self._janitor_interval = janitor_interval
         self._lock = threading.Lock()
         self._read_at: float | None = None
@@ -28,7 +29,7 @@ class History:
             if self._read_at is not None and self._has_found_mail and now - self._read_at < _FRESH_FOR:
                 return
             within = None if self._read_at is None else now - self._read_at + self._janitor_interval
-            accepted = lately_accepted(self._database, self._relay, within=within)
+            accepted = lately_accepted(self._database, self._relay, self._route, within=within)
             self._read_at = now
             self._has_found_mail |= bool(accepted)
             learn(accepted)

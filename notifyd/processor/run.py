@@ -1,5 +1,6 @@
 """The processor: sets its threads to work, and claims due rows for them until none is left."""
 
+import math
 import threading
 import time
 from collections import Counter
@@ -138,6 +139,8 @@ class Processor:
             rows = self._claims.claim(want)
             self._writer.hold(rows)
             self._driver.call(Dispatcher.claimed, want, rows)
+            if not rows and want.is_for_a_probe and self._claims.seconds_until_due(want.route) == math.inf:
+                self._driver.call(Dispatcher.route_is_empty, want.route)
             is_settled = is_settled and not rows
         if not is_settled or self._rows_may_be_due.is_set() or not self._driver.call(Dispatcher.is_idle):
             return True
@@ -160,7 +163,7 @@ class Processor:
 
     def _senders_of(self, relay: Relay, settings: Settings) -> Iterator[Sender]:
         dialer, preparer = dialer_for(relay.settings, self._database), Preparer(settings, relay.settings, self._claims)
-        history = History(self._database, relay.name, janitor_interval=settings.janitor.interval)
+        history = History(self._database, relay.name, relay.route, janitor_interval=settings.janitor.interval)
         account = Account(self._database, relay.name, relay.settings.limits) if relay.settings.limits else None
         return_path = (settings.mail.return_path or settings.mail.sender).address
         for slot in relay.slots:

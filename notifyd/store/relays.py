@@ -1,23 +1,25 @@
 """What the database knows about relays."""
 
 from notifyd.store.database import BY_INDEX, Database
+from notifyd.store.fragments import ROUTE
 
 Accepted = list[tuple[list[str], float]]
 
-_ACCEPTED_BY_RELAY = """
+_ACCEPTED_BY_RELAY = f"""
     status IN ('done', 'partial') AND handed_over_at IS NOT NULL
-    AND attempts @> jsonb_build_array(jsonb_build_object('relay', %(relay)s::text, 'outcome', 'sent'))
+    AND CASE WHEN %(relay)s::text IS NULL THEN {ROUTE} = %(route)s
+        ELSE attempts @> jsonb_build_array(jsonb_build_object('relay', %(relay)s::text, 'outcome', 'sent')) END
 """
 _ACCEPTED = f"""{BY_INDEX}
     SELECT extract(epoch FROM handed_over_at)::float AS at,
-        ARRAY(SELECT key FROM jsonb_each(recipient_status) WHERE value ->> 'status' = 'sent' LIMIT 3) AS addresses
+        ARRAY(SELECT key FROM jsonb_each(recipient_status) WHERE value ->> 'status' = 'sent' LIMIT 50) AS addresses
     FROM (
         (SELECT handed_over_at, recipient_status FROM notifyd.queue
-         WHERE status <> 'incomplete' AND claim IS NULL AND {_ACCEPTED_BY_RELAY} ORDER BY id DESC LIMIT 100)
+         WHERE status <> 'incomplete' AND claim IS NULL AND {_ACCEPTED_BY_RELAY} ORDER BY id DESC LIMIT 1000)
         UNION ALL
         (SELECT handed_over_at, recipient_status FROM notifyd.audit
          WHERE finished_at > coalesce(now() - make_interval(secs => %(within)s), '-infinity') AND {_ACCEPTED_BY_RELAY}
-         ORDER BY finished_at DESC LIMIT 100)
+         ORDER BY finished_at DESC LIMIT 1000)
     ) AS accepted
     ORDER BY at
 """
@@ -30,10 +32,15 @@ _NOTE_OUTAGE = """
 _END_OUTAGE = "DELETE FROM notifyd.outages WHERE relay = %(relay)s"
 
 
-def lately_accepted(database: Database, relay: str, *, within: float | None) -> Accepted:
-    """Who the relay last took mail for, and when, oldest first. `within` bounds the search of the audit table."""
-    found = database.execute(_ACCEPTED, {"relay": relay, "within": within}, slow=True)
-    return [(each["addresses"], each["at"]) for each in found]
+def lately_accepted(database: Database, relay: str, route: str, *, within: float | None) -> Accepted:
+    """Who the relay last took mail for, and when, oldest first. `within` bounds the search of the audit table.
+
+    A relay that is new, or has a new name, gets the addresses that its route's others took, as of long ago.
+    """
+    values = {"relay": relay, "route": route, "within": within}
+    if found := database.execute(_ACCEPTED, values, slow=True):
+        return [(each["addresses"], each["at"]) for each in found]
+    return [(each["addresses"], 0) for each in database.execute(_ACCEPTED, values | {"relay": None}, slow=True)]
 
 
 def note_outage(database: Database, relay: str, route: str, reason: str | None, refuses_mail: bool) -> None:

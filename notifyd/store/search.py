@@ -104,7 +104,7 @@ def _conditions(rows: FromClause, wanted: Filter) -> Iterator[ColumnElement[bool
     elif wanted.recipient:
         yield _mentions(func.concat_ws(",", row.recipient, row.cc, row.bcc), wanted.recipient)
     if wanted.route:
-        yield literal_column(ROUTE) == wanted.route
+        yield literal_column(ROUTE) == wanted.route[:100]
     if wanted.key:
         yield row.idempotency_key == wanted.key
     if wanted.message_id:

@@ -72,8 +72,17 @@ def test_one_routes_trouble_delays_no_other(site, relay, bulk, gate, trouble):
     assert len(bulk.mails) <= 2
 
 
-def test_a_claim_reads_no_row_of_another_route(site, database):
-    def rows_read():
+@pytest.mark.parametrize(
+    ("route", "priority", "due_in"), [("bulk", "1", "0"), ("default", "n", "1 day")], ids=["other route", "later"]
+)
+def test_a_claim_reads_no_more_rows_in_a_longer_queue(site, database, route, priority, due_in):
+    def rows_read_after_adding(first, last):
+        site.sql(
+            "INSERT INTO notifyd.queue (recipient, route, priority, send_after)"
+            f" SELECT 'a@example.com', %s, {priority}, now() + %s::interval FROM generate_series({first}, {last}) AS n",
+            route,
+            due_in,
+        )
         site.insert()
         with database.connection(30) as connection, connection.transaction():
             database.connection = lambda _: contextlib.nullcontext(connection)
@@ -85,9 +94,8 @@ def test_a_claim_reads_no_row_of_another_route(site, database):
         database.close()
         return read
 
-    alone = rows_read()
-    insert_bulk(site, 20_000)
-    assert 0 < rows_read() <= alone + 2
+    short = rows_read_after_adding(1, 300)
+    assert 0 < rows_read_after_adding(301, 30_000) <= short + 2
 
 
 def test_a_row_waits_at_no_try_for_a_daemon_that_has_its_route(site, relay):

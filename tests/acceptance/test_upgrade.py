@@ -195,6 +195,7 @@ def test_an_upgrade_that_is_interrupted_while_it_builds_indexes_can_be_run_again
         report.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
         report.execute("SELECT 1")  # an old snapshot, for which a concurrent build waits
         with migrating(site) as migration:
+            assert "building indexes" in migration.stderr.readline()
             [builder] = until(site.blocked_sessions)
             site.insert()
             migration.kill()

@@ -143,3 +143,48 @@ def test_unanswered_dots_on_every_connection_are_logged_and_shown(site, relay, g
     [slow] = site.json("status")["relays_slow"]
     assert (slow["relay"], slow["dots"]) == (f"127.0.0.1:{relay.port}", 3)
     assert "3 unanswered" in site.cli("status").stdout
+
+
+def test_a_relay_that_takes_only_its_own_domain_rejects_no_outside_mail(site, relay):
+    site.insert("bo@example.net"), site.insert("staff@own.example")
+    site.run_once()
+    relay.script = lambda step: "553 zorp" if step.stage == "RCPT" and "@own." not in step.argument else None
+    site.insert_many(20)
+    site.run_once()
+    assert site.count("queue", "status = 'incomplete'") == 20
+
+
+def test_a_control_that_has_died_does_not_save_dead_addresses(site, relay):
+    site.insert("bad@example.net"), site.insert()
+    site.run_once()
+    refuse(relay, "RCPT", "550 zorp", "bad")
+    insert_bad(site, 20)
+    site.run_once()
+    assert site.count("messages", "status = 'rejected'") == 20
+
+
+def test_rows_whose_sender_is_refused_at_rcpt_spend_tries_and_are_no_outage(site, relay):
+    relay.script = lambda step: "553 5.7.1 No" if step.stage == "RCPT" and "bad" in step.mail.mail_from else None
+    insert_bad(site, 30)
+    site.sql("UPDATE notifyd.queue SET sender = 'bad@example.net'")
+    site.insert_many(5)
+    assert "relay_down" not in [event["event"] for event in site.run_once()]
+    assert (len(relay.mails), site.count("queue", "status = 'incomplete' AND retries_left = 29")) == (6, 30)
+
+
+def test_a_relay_with_a_new_name_still_has_controls(site, relay):
+    site.configure(smtp={"name": "main"})
+    relay.on("RCPT", "550 5.1.1 zorp")
+    site.insert_many(10)
+    site.run_once()
+    assert site.count("queue", "retries_left = 30") == 10
+
+
+def test_an_outage_ends_when_the_rows_that_caused_it_are_cancelled(site, relay):
+    site.configure(processor={"interval": "500ms"})
+    refuse(relay, "dot", "554 zorp", "bad")
+    insert_bad(site, 6)
+    daemon = site.start()
+    daemon.wait_for("relay_down")
+    site.sql("UPDATE notifyd.queue SET status = 'cancelled'")
+    assert daemon.wait_for("relay_up")["route"] == "default"

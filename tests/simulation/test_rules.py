@@ -186,6 +186,41 @@ def test_a_relay_that_hangs_up_at_the_third_recipient_still_gets_all_of_them():
     assert_good_mail_went_once(world, relay)
 
 
+def test_throttled_domains_that_fill_the_controls_are_no_outage():
+    relay = ModelRelay()
+    world = warmed_up(relay)
+    domains = [f"m{n}.example" for n in range(4)]
+    for domain in domains:
+        world.insert(["bad"], domain=domain)
+    world.run_for(5)
+    relay.faults.append(Dislike(Stage.RCPT, reply("451 4.7.0 Rate limit exceeded for this destination")))
+    for domain in domains:
+        world.insert(["bad"] * 50, domain=domain)
+        good = world.insert(["good"] * 5)
+    world.run_for(30)
+    assert (statuses(good), world.events) == ({"done": 5}, [])
+
+
+def test_a_short_refusal_does_not_stop_the_search_among_bad_rows():
+    refusal = reply("554 zorp")
+    world = warmed_up(ModelRelay([Refusal(Stage.DOT, refusal, 10, 13), Dislike(Stage.DOT, refusal)]))
+    world.insert(["good"] * 20)
+    world.run_for(2 * MINUTE)
+    entries = world.insert((["bad"] * 15 + ["good"]) * 20)
+    world.run_for(3 * MINUTE)
+    assert statuses(entries)["done"] == 20
+
+
+def test_a_row_that_a_limit_never_has_room_for_is_not_rejected():
+    relay = ModelRelay([Dislike(Stage.DOT, reply("554 zorp"), "wide")])
+    world = warmed_up(relay)
+    [wide] = world.insert([",".join(["wide"] * 8)])
+    for _ in range(200):
+        world.insert(["good"])
+        world.run_for(30)
+    assert (wide.row.status, wide.row.tries_spent > 6) == ("incomplete", True)
+
+
 def test_a_list_of_dead_addresses_is_rejected_promptly():
     world = warmed_up(ModelRelay([Dislike(Stage.RCPT, reply("550 zorp"))]))
     entries = world.insert(["bad"] * 500)

@@ -238,7 +238,7 @@ class World:
         refused = [address for address, each in verdicts.items() if needs_control(each)]
         if not refused or not (controls := self._call(Dispatcher.controls, slot, refused)):
             return None
-        inquiry = Inquiry(verdicts, controls)
+        inquiry = Inquiry(verdicts, controls, "shop@example.com", "shop@example.com")
         while inquiry.question:
             inquiry.hear((yield from self._ask(slot, inquiry.question)))
         return inquiry
