@@ -9,7 +9,7 @@ from collections.abc import Callable
 MAX_BUFFERED_BYTES = 4_000_000
 
 _STANDARD_ERROR = 2
-_GATHER_FOR = 0.005
+_GATHER_FOR = 0.02
 _PATIENCE_AT_EXIT = 2
 
 

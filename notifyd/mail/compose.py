@@ -1,5 +1,6 @@
 """Putting a mail together: its envelope, its headers and its body."""
 
+import functools
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from notifyd.mail.content import Content, InvalidMail
 from notifyd.mail.raw import RawMessage
 from notifyd.mail.signing import SigningKey, signature
 
+_date = functools.lru_cache(maxsize=1)(format_datetime)
 _AUTO_SUBMITTED = "Auto-Submitted: auto-generated\r\n"
 
 
@@ -53,10 +55,14 @@ class Composer:
         *,
         now: datetime,
         stamp: Stamp | None = None,
+        unique: str | None = None,
         is_retry: bool = False,
         ascii_only: bool = False,
     ) -> Mail:
-        """Raises InvalidMail. `stamp` is an earlier try's; `ascii_only` is for a relay that takes nothing else."""
+        """Raises InvalidMail. `stamp` is an earlier try's; `ascii_only` is for a relay that takes nothing else.
+
+        A new Message-ID is made from `unique`, which nobody may be able to guess.
+        """
         to, cc, bcc, unusable = columns.recipients(content)
         if unusable and not self.skips_bad_recipients:
             raise InvalidMail(next(iter(unusable.values())))
@@ -64,7 +70,8 @@ class Composer:
         return_path = columns.one_mailbox("return_path", content.return_path)
         raw = None if content.raw is None else RawMessage(content.raw, ascii_only=ascii_only)
         author = (raw and _author(raw)) or sender or self.sender
-        stamp = stamp or Stamp(f"<{uuid.uuid4().hex}@{author.domain}>", format_datetime(now))
+        new_id = blake2s((unique or uuid.uuid4().hex).encode(), digest_size=16).hexdigest()
+        stamp = stamp or Stamp(f"<{new_id}@{author.domain}>", _date(now.replace(microsecond=0)))
 
         if raw:
             if is_retry:

@@ -99,6 +99,7 @@ class Preparer:
                 Content(**columns),
                 now=claimed.database_time(time.monotonic()),
                 stamp=Stamp(row.message_id, row.date_header) if row.message_id and row.date_header else None,
+                unique=f"{claimed.claim} {row.id}",  # the claim is random, and this saves a system call
                 is_retry=claimed.is_retry,
                 ascii_only=ascii_only,
             )

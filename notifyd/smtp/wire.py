@@ -101,6 +101,12 @@ class Wire:
         self._socket.close()
 
     def _receive(self, timeout: float) -> bool:
+        # A reply is seldom there yet, so wait first. TLS may hold some that the socket no longer shows.
+        if not (isinstance(self._socket, ssl.SSLSocket) and self._socket.pending()):
+            deadline = time.monotonic() + timeout
+            if not self._wait(select.POLLIN, max(0, timeout)):
+                return False
+            timeout = deadline - time.monotonic()
         try:
             data = self._within(timeout, partial(self._socket.recv, _BLOCK), select.POLLIN)
         except TimeoutError:
@@ -126,10 +132,13 @@ class Wire:
                 event = select.POLLOUT
             if (remaining := deadline - time.monotonic()) <= 0:
                 raise TimeoutError
-            pulse.beat(waiting_up_to=remaining)
-            poller = select.poll()
-            poller.register(self._socket, event)
-            poller.poll(1000 * remaining)
+            self._wait(event, remaining)
+
+    def _wait(self, event: int, seconds: float) -> bool:
+        pulse.beat(waiting_up_to=seconds)
+        poller = select.poll()
+        poller.register(self._socket, event)
+        return bool(poller.poll(1000 * seconds))
 
 
 def _decoded(line: bytes) -> str:

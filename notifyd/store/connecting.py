@@ -50,7 +50,7 @@ class Deadlines:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._waiting: dict[Connection, tuple[float, socket.socket]] = {}
+        self._waiting: dict[Connection, float] = {}
         self._watcher: threading.Thread | None = None
 
     @contextlib.contextmanager
@@ -59,21 +59,19 @@ class Deadlines:
         if seconds is None:
             yield
             return
-        # A descriptor of its own: libpq may close the original, and another socket would then get its number.
-        with socket.socket(fileno=os.dup(connection.fileno())) as own:
+        with self._lock:
+            self._waiting[connection] = time.monotonic() + seconds
+            if not self._watcher:
+                self._watcher = threading.Thread(target=self._watch, name="deadlines", daemon=True)
+                self._watcher.start()
+        try:
+            yield
+        finally:
             with self._lock:
-                self._waiting[connection] = (time.monotonic() + seconds, own)
-                if not self._watcher:
-                    self._watcher = threading.Thread(target=self._watch, name="deadlines", daemon=True)
-                    self._watcher.start()
-            try:
-                yield
-            finally:
-                with self._lock:
-                    was_ended = self._waiting.pop(connection, None) is None
-                if was_ended:
-                    connection.close()
-                    raise psycopg.OperationalError(f"no answer within {seconds:g} s")
+                was_ended = self._waiting.pop(connection, None) is None
+            if was_ended:
+                connection.close()
+                raise psycopg.OperationalError(f"no answer within {seconds:g} s")
 
     def _watch(self) -> None:
         while True:
@@ -82,14 +80,18 @@ class Deadlines:
                 if not self._waiting:
                     self._watcher = None
                     return
-                for connection, (deadline, own) in list(self._waiting.items()):
+                for connection, deadline in list(self._waiting.items()):
                     if deadline < time.monotonic():
                         del self._waiting[connection]
-                        # Else statements that wait for a table lock would pile up on the server.
-                        with contextlib.suppress(psycopg.Error):
-                            connection.cancel_safe(timeout=0.5)
-                        with contextlib.suppress(OSError):
-                            own.shutdown(socket.SHUT_RDWR)
+                        _interrupt(connection)
+
+
+def _interrupt(connection: Connection) -> None:
+    with contextlib.suppress(psycopg.Error, OSError), socket.socket(fileno=os.dup(connection.fileno())) as own:
+        # Else statements that wait for a table lock would pile up on the server.
+        with contextlib.suppress(psycopg.Error):
+            connection.cancel_safe(timeout=0.5)
+        own.shutdown(socket.SHUT_RDWR)
 
 
 deadlines = Deadlines()

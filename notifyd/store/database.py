@@ -54,6 +54,7 @@ class Database:
         self._idle: list[Connection] = []
         self._lock = threading.Lock()
         self._down = False
+        self._default_is_stricter = False
         self._changed_at = self._dropped_at = -math.inf
 
     def execute(self, statement: str, values: Mapping[str, Any] | None = None, *, slow: bool = False) -> list[Found]:
@@ -61,9 +62,11 @@ class Database:
         timeout = SLOW_STATEMENT_TIMEOUT if slow else self.timeout
         pulse.beat(waiting_up_to=timeout)
         with self.connection(timeout) as connection:
-            # Only a query without server-side parameters may have several parts.
-            cursor = psycopg.ClientCursor(connection, row_factory=dict_row)
-            cursor.execute(_READ_COMMITTED + statement, values).set_result(-1)
+            # Only a query without server-side parameters may have several parts, and it costs more to send.
+            kind: type[psycopg.Cursor[Found]] = psycopg.Cursor
+            if self._default_is_stricter or statement.startswith(BY_INDEX):
+                kind, statement = psycopg.ClientCursor, _READ_COMMITTED + statement
+            cursor = kind(connection, row_factory=dict_row).execute(statement, values).set_result(-1)
             return [] if cursor.rownumber is None else cursor.fetchall()
 
     def value(self, statement: str, values: Mapping[str, Any] | None = None, *, slow: bool = False) -> Any:
@@ -77,11 +80,15 @@ class Database:
         connection = self._take_idle()
         began = time.monotonic()
         try:
-            connection = connection or connect(self._url)
+            is_new, connection = not connection, connection or connect(self._url)
             with deadlines.within(timeout, connection):
+                if is_new:
+                    [(isolation,)] = connection.execute("SHOW transaction_isolation")
+                    self._default_is_stricter |= isolation != "read committed"
                 yield connection
         except psycopg.Error as error:
             if connection and not connection.closed:
+                self._default_is_stricter |= isinstance(error, psycopg.errors.SerializationFailure)  # set meanwhile
                 if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
                     # A standby, or a disk that was full. Only a new connection will find that this has changed.
                     connection.close()

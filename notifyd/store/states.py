@@ -91,7 +91,7 @@ def write(database: Database, changes: Sequence[Change], *, slow: bool = False) 
         if records:
             values = {
                 "changes": to_json(records).decode(),
-                "ids": [each["id"] for each in records],
+                "ids": "{" + ",".join(str(each["id"]) for each in records) + "}",  # psycopg is slow to adapt a list
             }
             for written in database.execute(statement, values, slow=slow):
                 versions[written["position"]] = written["version"]
