@@ -18,6 +18,7 @@ from notifyd.store.claims import Claims
 from notifyd.store.database import Database, DatabaseDown, DatabaseError
 
 _RETRY_DELAY = 0.2
+_WAIT_FOR_A_HAND_OVER = 0.003
 
 Transition = Callable[[Row], Change | None]
 _HandOvers = list[tuple[Change, SimpleQueue[str | None]]]
@@ -119,6 +120,9 @@ class Writer:
     def _wait_for_work(self) -> tuple[_HandOvers, list[Write]] | None:
         with self._changed:
             while not self._closed:
+                if self._records and not self._hand_overs:
+                    # The sender's next hand-over is about to come, and would else wait for this commit and its own.
+                    self._changed.wait_for(lambda: self._hand_overs, _WAIT_FOR_A_HAND_OVER)
                 now = time.monotonic()
                 records = [record for record in self._records if record.retry_at <= now]
                 if records or self._hand_overs or self._renew_at <= now:
