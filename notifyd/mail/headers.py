@@ -3,10 +3,10 @@
 The standard library's folding drops spaces and quotes, and turns long URLs into encoded words.
 """
 
-import email.policy
 import re
 from base64 import b64encode
 from collections.abc import Iterator
+from email.utils import unquote
 from urllib.parse import quote
 
 from notifyd.addresses import Mailbox
@@ -19,6 +19,7 @@ MAX_MIME_HEADER = 4000  # the standard library's parser of these takes quadratic
 _FOLD_AT = 78
 _ENCODED_LINE = 76
 _WORD = re.compile(r"(?<! ) *+[^ ]+")  # the look-behind keeps it from starting again at each of many last spaces
+_PARAMETER = re.compile(r'(?:"(?:[^"\\]|\\.)*+"|\\.|[^;])++')
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9'_-]+(?: [A-Za-z0-9'_-]+)*")
 # Programs read these, and don't decode them.
 _LITERAL = re.compile(r"list-.*|references|in-reply-to|(?:content|resent)-(?!description).*", re.IGNORECASE)
@@ -75,7 +76,10 @@ def encoded(name: str, value: str, *, ascii_only: bool) -> str:
         people = mailboxes(name, value)
         return addresses(name, people, ascii_only=ascii_only) if people else f"{name}: undisclosed-recipients:;\r\n"
     if name.lower() in ("content-type", "content-disposition") and len(value) <= MAX_MIME_HEADER:
-        return str(email.policy.SMTP.header_factory(name, value).fold(policy=email.policy.SMTP))
+        value = LINE_BREAK.sub(" ", value)
+        # The standard library's folding never ends for a parameter with a long name.
+        kind, *parameters = _PARAMETER.findall(value) or [""]
+        return f"{name}: {kind}{''.join(map(_in_ascii, parameters))}\r\n"
     return custom(name, value)
 
 
@@ -105,6 +109,13 @@ def parameter(name: str, value: str) -> str:
     if len(pieces) == 1:
         return f";\r\n {name}*={pieces[0]}"
     return "".join(f";\r\n {name}*{number}*={piece}" for number, piece in enumerate(pieces))
+
+
+def _in_ascii(written: str) -> str:
+    name, _, value = (each.strip() for each in written.partition("="))
+    if written.isascii() or not re.fullmatch("[A-Za-z0-9-]{1,76}", name):
+        return f";\r\n {written.strip()}" if written.strip() else ""
+    return parameter(name, unquote(value))
 
 
 def _is_plain(value: str) -> bool:

@@ -117,3 +117,8 @@ def test_deep_mime_goes_as_it_is_or_is_refused_with_the_limit():
     assert compose(raw=f"{nested}\nHi".encode()).data.endswith(b"Hi\r\n")
     with pytest.raises(InvalidMail, match="30 deep"):
         compose(raw=f"{nested}\n{'x' * 2000}".encode())
+
+
+def test_a_long_parameter_name_beside_a_non_ascii_file_name():
+    raw = f'Content-Disposition: attachment; {"x" * 100}=1; filename="a;ü.txt"\n\nHi'
+    assert parsed(compose(raw=raw.encode(), options={"ascii_only": True})).get_filename() == "a;ü.txt"
