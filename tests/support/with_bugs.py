@@ -20,7 +20,7 @@ def buggy_compose(self, content, **options):
     if content.subject == "end the sender":
         sys.exit()
     if content.subject == "end the writer":
-        states.write = lambda *_: sys.exit()
+        states.write = lambda *_, **__: sys.exit()
     if content.subject == "wedge":
         pulse.PATIENCE = 0.5
         pulse.beat()
