@@ -14,10 +14,12 @@ def test_what_a_fallback_cannot_take_waits_for_the_first_relay(site, relay):
         fallback.on("RCPT", "550 5.1.1 No such user", to="bo@example.com")
         site.insert(body_text="x" * 1000), site.insert("jörg@example.com"), site.insert("bo@example.com")
         site.insert(sender="jörg@example.com"), site.insert(raw="X-Note: Grüße\n\nHi".encode())
-        site.start().wait_for("message_deferred", 5)
+        assert [event["event"] for event in site.run_once()].count("message_deferred") == 5
         assert site.count("queue", "status = 'incomplete'") == 5
         relay.behave()
-        until(lambda: site.make_due() or len(relay.mails) == 5)
+        site.make_due()
+        site.run_once()
+        assert len(relay.mails) == 5
 
 
 def test_a_fallback_is_seen_to_recover_while_it_gets_no_mail(site, relay):
