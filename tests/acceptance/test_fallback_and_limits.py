@@ -13,7 +13,7 @@ def test_what_a_fallback_cannot_take_waits_for_the_first_relay(site, relay):
         relay.on("greeting", "421 Closed")
         fallback.on("RCPT", "550 5.1.1 No such user", to="bo@example.com")
         site.insert(body_text="x" * 1000), site.insert("jörg@example.com"), site.insert("bo@example.com")
-        site.insert(sender="jörg@example.com"), site.insert(raw="X-Note: Grüße\n\nHi".encode())
+        site.insert(sender="jörg@example.com"), site.insert(raw="From: jörg@example.com\n\nHi".encode())
         assert [event["event"] for event in site.run_once()].count("message_deferred") == 5
         assert site.count("queue", "status = 'incomplete'") == 5
         relay.behave()
