@@ -1,4 +1,4 @@
-"""An installation under test: a database, a settings file, and the installed `notifyd` command."""
+"""An installation under test: a database, a settings file, and the `notifyd` command."""
 
 import contextlib
 import json
@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from psycopg.rows import namedtuple_row
 from psycopg.types.json import Jsonb
 
 from notifyd.config.loading import load_settings
+from tests.support.forking import Forked
 from tests.support.waiting import until
 
 ROOT = Path(__file__).parents[2]
@@ -40,10 +42,13 @@ def assert_delivered_once_at_no_cost(site, relay, addresses):
 
 
 class Daemon:
-    def __init__(self, command, log, env):
+    def __init__(self, launcher, arguments, log, env):
         self.log = log
         with log.open("w") as stderr:
-            self.process = subprocess.Popen(command, stderr=stderr, env=env)
+            if launcher:
+                self.process = subprocess.Popen([*launcher, *arguments], stderr=stderr, env=env)
+            else:
+                self.process = Forked(arguments, env, stderr=log)
 
     def events(self, name=None):
         lines = self.log.read_text().split("\n")[:-1]
@@ -58,7 +63,8 @@ class Daemon:
 
     def freeze(self):
         self.send(signal.SIGSTOP)
-        os.waitpid(self.process.pid, os.WUNTRACED)
+        threads = Path(f"/proc/{self.process.pid}/task")
+        until(lambda: all("T (stopped)" in status.read_text() for status in threads.glob("*/status")))
 
     def stop(self, number=signal.SIGTERM):
         self.send(number)
@@ -96,17 +102,23 @@ class Site:
     def settings(self):
         return load_settings(self.config)
 
-    def start(self, *, launcher=(NOTIFYD,), wait=True, **env):
+    def start(self, *, launcher=None, wait=True, **env):
+        """With variables, it is the installed command, since some are read only when Python starts."""
+        launcher = launcher or (env and [NOTIFYD])
         log = self.directory / f"daemon-{len(self.daemons)}.log"
-        self.daemons.append(daemon := Daemon([*launcher, "run", "--config", self.config], log, environment(**env)))
+        self.daemons.append(daemon := Daemon(launcher, ["run", "--config", self.config], log, environment(**env)))
         if wait:
             daemon.wait_for("daemon_started")
         return daemon
 
-    def cli(self, *arguments, expect=0, **options):
-        command = [NOTIFYD, *map(str, arguments)]
-        env = environment(NOTIFYD_CONFIG=str(self.config))
-        result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120, **options)
+    def cli(self, *arguments, expect=0, input=""):
+        with tempfile.TemporaryDirectory() as directory:
+            streams = {name: Path(directory, name) for name in ("stdin", "stdout", "stderr")}
+            streams["stdin"].write_bytes(input.encode() if isinstance(input, str) else input)
+            code = Forked(arguments, environment(NOTIFYD_CONFIG=str(self.config)), **streams).wait(120)
+            result = subprocess.CompletedProcess(
+                arguments, code, *(streams[each].read_text() for each in list(streams)[1:])
+            )
         assert result.returncode == expect, result.stdout + result.stderr
         assert "Traceback" not in result.stderr
         return result
