@@ -1,14 +1,18 @@
 export PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint columns chaos interop bench
+.PHONY: demo dev test lint generate floors chaos interop bench
 
 demo: .venv/installed  ## three mails through a throwaway PostgreSQL and inbox
 	@scripts/need postgresql
 	@$(BIN)/notifyd demo
 
-# Without PgBouncer, systemd-analyze or OpenSSL the suite still runs, and the tests that need them fail.
-test: .venv/installed-dev  ## the suite, against real PostgreSQL and real sockets
+dev: .venv/installed  ## a database to queue mail on, and an inbox that shows it
+	@scripts/need postgresql
+	@$(BIN)/notifyd dev $(ARGS)
+
+# Without PgBouncer, systemd-analyze, OpenSSL or Node the suite still runs, and the tests that need them fail.
+test: .venv/installed-dev build/node_modules/pg  ## the suite, against real PostgreSQL and real sockets
 	@scripts/need postgresql
 	-@scripts/need pgbouncer systemd openssl
 	$(BIN)/pytest -q --numprocesses 4 --dist worksteal
@@ -18,18 +22,26 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-columns: .venv/installed-dev  ## after a change to the models
+generate: .venv/installed-dev  ## after a change to the models or the migrations
 	$(BIN)/python scripts/write_columns.py > notifyd/columns.new
 	mv notifyd/columns.new notifyd/columns.py
+	$(BIN)/python scripts/write_schema.py > notifyd/schema.sql
+
+floors: .venv/installed-dev build/node_modules/pg  ## the suite, with the oldest libraries that pyproject.toml allows
+	$(PYTHON) -m venv build/floors
+	sed -n '/^dependencies/,/^]/s/ *"\([a-z-]*\).*>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > build/floors/pins.txt
+	build/floors/bin/pip install --quiet --constraint build/floors/pins.txt --editable '.[dev]'
+	build/floors/bin/pytest -q --numprocesses 4 --dist worksteal $(ARGS)
 
 chaos: .venv/installed-dev  ## 20,000 mails through every kind of fault
 	@scripts/need postgresql
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-interop: .venv/installed-dev  ## the hard cases through real Postfix and Mailpit
+interop: .venv/installed-dev  ## real mail servers, and the client in clean environments
 	@scripts/need postgresql postfix sasl2-bin libsasl2-modules
-	@scripts/need-mailpit build/mailpit
-	PATH="$(CURDIR)/build/mailpit/bin:$$PATH:/usr/sbin" $(BIN)/pytest -q tests/interop
+	@scripts/need-from-conda mailpit mailpit build/mailpit
+	@scripts/need-from-conda python3.13 python=3.13 build/python
+	PATH="$$PATH:$(CURDIR)/build/mailpit/bin:$(CURDIR)/build/python/bin:/usr/sbin" $(BIN)/pytest -q tests/interop $(ARGS)
 
 bench: .venv/installed-dev build/peers/installed  ## notifyd against its targets and its peers
 	@scripts/need postgresql
@@ -51,3 +63,6 @@ build/peers/installed: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv build/peers
 	build/peers/bin/pip install --quiet --requirement $<
 	@touch $@
+
+build/node_modules/pg:
+	-@scripts/need npm && npm install --silent --no-save --no-package-lock --prefix build pg

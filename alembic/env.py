@@ -5,7 +5,7 @@ import sys
 from alembic import context
 from sqlalchemy import Connection
 
-from notifyd.config.loading import SettingsError, load_database_settings
+from notifyd.config.loading import SettingsError, load_common_settings
 from notifyd.store.database import Database, DatabaseError
 from notifyd.store.migrations import migration_transaction
 from notifyd.store.models import SCHEMA, Base
@@ -16,6 +16,7 @@ def run_migrations(connection: Connection | None) -> None:
     context.configure(
         connection=connection,
         dialect_name="postgresql",
+        dialect_opts={"paramstyle": "named"},  # else printed SQL would have each % doubled
         target_metadata=Base.metadata,
         version_table_schema=SCHEMA,
         include_schemas=True,
@@ -32,7 +33,7 @@ if context.is_offline_mode() or "connection" in context.config.attributes:
     run_migrations(context.config.attributes.get("connection"))
 else:
     try:
-        with migration_transaction(Database(load_database_settings().url)) as own_connection:
+        with migration_transaction(Database(load_common_settings().database.url)) as own_connection:
             run_migrations(own_connection)
     except (SettingsError, DatabaseError, SchemaError) as error:
         sys.exit(str(error))

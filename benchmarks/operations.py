@@ -4,9 +4,13 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from sqlalchemy import NullPool, create_engine
+
+from benchmarks import workload
 from benchmarks.scale import MILLION, SEARCHABLE, SENT, Results
 from benchmarks.sink import Sink
 from benchmarks.systems import ROOT, Notifyd
+from notifyd import enqueue_many
 from notifyd.demo.postgres import ThrowawayPostgres, free_port
 
 BACKLOG = 100_000
@@ -62,3 +66,17 @@ def upgrade(postgres: ThrowawayPostgres) -> Results:
             time.sleep(0.01)
         result = f"{migration.result():.0f} s; the slowest INSERT took {1000 * longest:.0f} ms"
         yield "`migrate` from 0001, with 1,000,000 audit rows", result
+
+
+def client(postgres: ThrowawayPostgres) -> Results:
+    mails = [
+        {"recipient": mail["to"], "subject": mail["subject"], "body_text": mail["text"], "body_html": mail["html"]}
+        for mail in workload.mails(3000)
+    ]
+    with Sink() as sink, Notifyd(postgres, sink) as system:
+        engine = create_engine(system.url.replace("postgresql", "postgresql+psycopg"), poolclass=NullPool)
+        with engine.connect() as through_sqlalchemy:
+            for name, connection in (("psycopg", system.database), ("SQLAlchemy", through_sqlalchemy)):
+                began = time.monotonic()
+                enqueue_many(connection, mails)
+                yield f"enqueue_many of 3,000 mails, through {name}", f"{time.monotonic() - began:.1f} s"

@@ -1,4 +1,4 @@
-"""Lists of columns. `make columns` writes this file from store/models.py, so change that and not this.
+"""Lists of columns. `make generate` writes this file from store/models.py, so change that and not this.
 
 They are kept here so that neither the daemon nor an application has to load SQLAlchemy to know them.
 """

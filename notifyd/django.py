@@ -1,36 +1,60 @@
-"""EMAIL_BACKEND = "notifyd.django.EmailBackend": Django's mail joins the surrounding transaction."""
+"""Django's mail backend: each mail joins the surrounding transaction."""
 
+import asyncio
+import contextlib
+import inspect
+import logging
+import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, cast
 
 from django.conf import settings
 from django.core.mail import EmailMessage
 from django.core.mail.backends.base import BaseEmailBackend
-from django.db import DEFAULT_DB_ALIAS, DatabaseError, connections, transaction
+from django.db import DEFAULT_DB_ALIAS, Error, connections, transaction
 
-from notifyd.producer import checked_values
-from notifyd.store.inserts import insert_with_cursor
+from notifyd.producer import Columns, checked_values
+from notifyd.store import drivers
+from notifyd.store.inserts import Values, inserting
+from notifyd.text import excerpt
+
+_ANOTHER_WAY = (
+    "To get error mail without the database, give AdminEmailHandler a backend of its own:"
+    ' "using" names one of MAILERS, and before Django 6.1 "email_backend" names a class.'
+)
 
 
 class EmailBackend(BaseEmailBackend):
-    """Queues on the database alias in the NOTIFYD_DATABASE setting, or on the default one."""
+    """A keyword that is a column is a default for every mail. `database` is an alias, as NOTIFYD_DATABASE is."""
+
+    def __init__(self, fail_silently: bool = False, *, database: str | None = None, **options: Any) -> None:
+        defaults = {name: options.pop(name) for name in Columns.__annotations__ if name in options}
+        super().__init__(**options)
+        self.fail_silently = fail_silently
+        self._database = database or str(getattr(settings, "NOTIFYD_DATABASE", DEFAULT_DB_ALIAS))
+        self._defaults = {**getattr(settings, "NOTIFYD_DEFAULTS", {}), **defaults}
 
     def send_messages(self, email_messages: Sequence[EmailMessage]) -> int:
+        is_error_mail = _is_called_by_logging()
         queued = 0
         for message in email_messages:
             try:
                 if message.recipients():
-                    _queue(message, getattr(settings, "NOTIFYD_DATABASE", DEFAULT_DB_ALIAS))
+                    # An error mail must outlive the transaction that failed. Async code may not use Django's own.
+                    insert = self._insert_apart if is_error_mail or _is_in_event_loop() else self._insert
+                    vars(message)["notifyd_id"] = insert(self._values(message))
                     queued += 1
-            except (ValueError, DatabaseError):
-                if not self.fail_silently:
+            except Exception as error:
+                if is_error_mail:
+                    _complain(message, error)
+                elif not (self.fail_silently and isinstance(error, ValueError | Error)):
                     raise
         return queued
 
-
-def _queue(message: EmailMessage, alias: str) -> None:
-    # str() turns lazy translations into text.
-    values = checked_values(
-        {
+    def _values(self, message: EmailMessage) -> Values:
+        # str() turns lazy translations into text.
+        envelope = {
             "recipient": [str(each) for each in message.to],
             "cc": [str(each) for each in message.cc] or None,
             "bcc": [str(each) for each in message.bcc] or None,
@@ -38,7 +62,43 @@ def _queue(message: EmailMessage, alias: str) -> None:
             "subject": str(message.subject),
             "raw": message.message(),
         }
-    )
-    # A savepoint, so that a failure which is silenced leaves the application's transaction usable.
-    with transaction.atomic(using=alias), connections[alias].cursor() as cursor:
-        insert_with_cursor(cursor, values)
+        given = {name: value for name, value in envelope.items() if value is not None}
+        return checked_values(cast(Columns, {**self._defaults, **given, **(getattr(message, "notifyd", None) or {})}))
+
+    def _insert(self, values: Values) -> int:
+        # A savepoint, so that a failure which is silenced leaves the application's transaction usable.
+        with transaction.atomic(using=self._database):
+            return drivers.run(connections[self._database], inserting([values]))[0]
+
+    def _insert_apart(self, values: Values) -> int:
+        """In a new thread, to which Django gives a connection of its own."""
+
+        def insert() -> int:
+            with contextlib.closing(connections[self._database]):
+                return self._insert(values)
+
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(insert).result()
+
+
+def _is_called_by_logging() -> bool:
+    """With MAILERS, AdminEmailHandler gives a backend no sign, and lets its errors into the code that logged."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not logging.Handler.handle.__code__:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _is_in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _complain(message: EmailMessage, error: Exception) -> None:
+    """Not through logging, which could try to mail this too."""
+    subject, cause = excerpt(str(message.subject), 200), excerpt(f"{type(error).__name__}: {error}", 300)
+    with contextlib.suppress(OSError, ValueError):
+        print(f"notifyd: the error mail '{subject}' was not queued ({cause}). {_ANOTHER_WAY}", file=sys.stderr)

@@ -1,6 +1,6 @@
 """What holds up a route's mail: a pause, no daemon for it, an outage, or an account limit."""
 
-from notifyd.config.settings import Settings
+from notifyd.config.settings import CommonSettings
 from notifyd.store import reports, routes
 from notifyd.store.database import Database
 from notifyd.store.limits import Account
@@ -10,13 +10,13 @@ from notifyd.store.reports import Report
 class Holdups:
     """As they were when this was made."""
 
-    def __init__(self, database: Database, settings: Settings) -> None:
+    def __init__(self, database: Database, settings: CommonSettings) -> None:
         self._database = database
         self._routes = settings.all_routes
         self._served = routes.served(database)
         self.pauses = routes.pauses(database)
         # While mail waits, a daemon tries a dead relay once an interval. An older note may be out of date.
-        seen_within = 3 * settings.processor.interval + 2 * max(relay.timeout for relay in settings.relays)
+        seen_within = 3 * settings.processor.interval + 2 * max((each.timeout for each in settings.relays), default=30)
         self.outages = [each for each in reports.outages(database, seen_within=seen_within) if self._is_in_use(each)]
 
     def of(self, route: str) -> Report:
@@ -25,7 +25,7 @@ class Holdups:
         return {
             "paused_since": min(pauses, default=None),
             # With no daemon running, as under cron, the settings at hand are the best guess.
-            "has_daemon": route in (self._served or self._routes),
+            "has_daemon": route in (self._served or self._routes or [route]),
             "relays_down": outages,
             "limit_reached": self._limit_reached(route, down={each["relay"] for each in outages}),
         }
@@ -40,4 +40,4 @@ class Holdups:
     def _is_in_use(self, outage: Report) -> bool:
         if route := self._routes.get(outage["route"]):
             return outage["relay"] in [relay.name for relay in route.relays]
-        return outage["route"] in self._served
+        return outage["route"] in self._served or not self._routes

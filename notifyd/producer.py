@@ -3,24 +3,21 @@
 import json
 import re
 from base64 import b64encode
-from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
 from email.headerregistry import Address
 from email.message import Message
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import Any, TypedDict, Unpack, cast
+from uuid import UUID
 
 from notifyd.addresses import Mailbox, decoded_words
 from notifyd.columns import WRITTEN
 from notifyd.mail.compose import Composer
 from notifyd.mail.content import Attachment, Content, InvalidMail
 from notifyd.mail.serialise import header_text, serialise
-from notifyd.store import inserts
-
-if TYPE_CHECKING:
-    import psycopg
-    from sqlalchemy import Connection
-    from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
-    from sqlalchemy.orm import Session, scoped_session
+from notifyd.store import drivers
+from notifyd.store.inserts import Values, inserting
 
 MAX_KEY_BYTES = 2000  # an index entry can't be much longer
 
@@ -53,32 +50,49 @@ class Columns(TypedDict, total=False):
     priority: int | None
     send_after: datetime | None
     expires_at: datetime | None
-    idempotency_key: str | None
+    idempotency_key: str | UUID | None
     resend_if_uncertain: bool | None
     metadata: Any
 
 
-def enqueue(
-    connection: "Session | scoped_session[Any] | Connection | psycopg.Connection[Any]",
-    **columns: Unpack[Columns],
-) -> int:
+def enqueue(connection: Any, **columns: Unpack[Columns]) -> int:
     """Add a mail to the queue and return its id. It is sent if, and once, the caller commits.
 
+    Takes a connection of psycopg 2 or 3, a SQLAlchemy Session or Connection, or Django's `connection`.
     If a row in the queue has the same `idempotency_key`, nothing is added, and that row's id is returned.
     Raises InvalidMail or TypeError before touching the database, so the caller's transaction stays usable.
     """
-    return inserts.insert(connection, checked_values(columns))
+    return drivers.run(connection, inserting([checked_values(columns)]))[0]
 
 
-async def enqueue_async(
-    connection: "AsyncSession | async_scoped_session[Any] | AsyncConnection | psycopg.AsyncConnection[Any]",
-    **columns: Unpack[Columns],
-) -> int:
-    """`enqueue` for async connections."""
-    return await inserts.insert_async(connection, checked_values(columns))
+async def enqueue_async(connection: Any, **columns: Unpack[Columns]) -> int:
+    """`enqueue` for asyncpg, for Django, and for the async connections and sessions of psycopg and SQLAlchemy."""
+    return (await drivers.run_async(connection, inserting([checked_values(columns)])))[0]
 
 
-def checked_values(columns: Columns) -> inserts.Values:
+def enqueue_many(connection: Any, mails: Iterable[Mapping[str, Any]]) -> list[int]:
+    """`enqueue` for each dict of keywords, with the ids in their order. All are checked before any is written."""
+    return drivers.run(connection, inserting(_all_checked(mails)))
+
+
+async def enqueue_many_async(connection: Any, mails: Iterable[Mapping[str, Any]]) -> list[int]:
+    """`enqueue_many` for the connections that `enqueue_async` takes."""
+    return await drivers.run_async(connection, inserting(_all_checked(mails)))
+
+
+def _all_checked(mails: Iterable[Mapping[str, Any]]) -> list[Values]:
+    checked = []
+    for index, columns in enumerate(mails):
+        try:
+            if not isinstance(columns, Mapping):
+                raise TypeError(f"must be a dict of columns, not {type(columns).__name__}")
+            checked.append(checked_values(cast(Columns, columns)))
+        except (InvalidMail, TypeError) as error:
+            raise type(error)(f"mails[{index}]: {error}") from None
+    return checked
+
+
+def checked_values(columns: Columns) -> Values:
     if unknown := columns.keys() - Columns.__annotations__.keys():
         raise TypeError(f"unknown keyword {min(unknown)!r}; the columns are {', '.join(Columns.__annotations__)}")
     given = {name: value for name, value in columns.items() if value is not None}
@@ -130,6 +144,8 @@ def _stored_form(name: str, value: Any) -> Any:
             if value.utcoffset() is None:
                 raise InvalidMail(f"{name}: needs a time zone, as datetime.now(UTC) has")
             return value
+        case "idempotency_key", UUID():
+            return str(value)
         case _, str() if WRITTEN[name] == "text":
             return _text(name, value)
     raise TypeError(f"{name}: can't be of type {type(value).__name__}")
@@ -148,10 +164,19 @@ def _attachment(given: object) -> dict[str, Any]:
 
 def _json(name: str, value: object) -> str:
     try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_json)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidMail(f"{name}: is not JSON: {error}") from None
     return _text(name, text, has_nul="\\u0000" in text.replace("\\\\", ""))
+
+
+def _as_json(value: object) -> str:
+    """A decimal is a string too, since most readers of JSON would round a number."""
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, UUID | Decimal):
+        return str(value)
+    raise TypeError(f"it has a value of type {type(value).__name__}")
 
 
 def _text(name: str, text: str, *, has_nul: bool = False) -> str:

@@ -1,11 +1,11 @@
-"""Prints notifyd/columns.py, from the SQLAlchemy models. `make columns` runs this."""
+"""Prints notifyd/columns.py, from the SQLAlchemy models. `make generate` runs this."""
 
 from sqlalchemy import create_mock_engine
 
 from notifyd.store.models import Audit, Queue, Use
 
 _HEAD = '''\
-"""Lists of columns. `make columns` writes this file from store/models.py, so change that and not this.
+"""Lists of columns. `make generate` writes this file from store/models.py, so change that and not this.
 
 They are kept here so that neither the daemon nor an application has to load SQLAlchemy to know them.
 """

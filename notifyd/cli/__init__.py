@@ -16,6 +16,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command("migrate")(service.migrate)
 app.command("run")(service.run)
 app.command("demo")(service.demo)
+app.command("dev")(service.dev)
 app.command("check")(check.check)
 app.command("send")(send.send)
 app.command("status")(overview.status)

@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from notifyd.config.loading import load_settings
-from notifyd.config.settings import Settings
+from notifyd.config.loading import load_common_settings
+from notifyd.config.settings import CommonSettings
 from notifyd.config.values import parse_duration, parse_route
 from notifyd.log import silence_logging
 from notifyd.store.database import Database
@@ -51,9 +51,9 @@ ConfigOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 
-def open_database(config: Path | None) -> tuple[Settings, Database]:
+def open_database(config: Path | None) -> tuple[CommonSettings, Database]:
     silence_logging()
-    settings = load_settings(config)
+    settings = load_common_settings(config)
     database = Database(settings.database.url, timeout=10)
     require_current_schema(database)
     return settings, database

@@ -22,7 +22,7 @@ def lines(texts: Iterable[str]) -> None:
 
 
 def block(text: str) -> None:
-    lines(text.expandtabs().splitlines())
+    lines(re.split(r"\r?\n", text.expandtabs()))
 
 
 def as_json(value: object) -> None:

@@ -10,7 +10,7 @@ import typer
 from notifyd.cli import output
 from notifyd.cli.common import ConfigOption, Failure, JsonOption, duration, open_database, route_name
 from notifyd.cli.wording import holdups_in_words
-from notifyd.config.settings import Settings
+from notifyd.config.settings import DEFAULT_MAX_SIZE, CommonSettings
 from notifyd.holdups import Holdups
 from notifyd.mail.content import Attachment, InvalidMail
 from notifyd.producer import enqueue
@@ -40,13 +40,11 @@ def send(
 ) -> None:
     """Queue one mail, for the daemon to send."""
     settings, database = open_database(config)
-    files = attach or []
+    files, max_size = attach or [], settings.mail.max_size if settings.mail else DEFAULT_MAX_SIZE
     size = sum(path.stat().st_size for path in files) * 4 // 3
-    if size > settings.mail.max_size:
-        raise Failure(
-            f"the attachments come to {size:,} bytes in base64, and mail.max_size is {settings.mail.max_size:,}"
-        )
-    text = _read_body(settings.mail.max_size) if body is None else body
+    if size > max_size:
+        raise Failure(f"the attachments come to {size:,} bytes in base64, and mail.max_size is {max_size:,}")
+    text = _read_body(max_size) if body is None else body
     try:
         with database.connection(SLOW_STATEMENT_TIMEOUT) as connection:
             row_id = enqueue(
@@ -91,7 +89,7 @@ def _outcome(database: Database, row_id: int, timeout: float) -> reports.Report:
     raise Failure(f"row {row_id} has been deleted")
 
 
-def _report(settings: Settings, database: Database, story: reports.Report, json: bool) -> None:
+def _report(settings: CommonSettings, database: Database, story: reports.Report, json: bool) -> None:
     status, error = story["status"], story["last_error"]
     if json:
         output.as_json({"id": story["id"], "status": status, "last_error": error})

@@ -1,25 +1,43 @@
-"""migrate, run and demo. What only one of them needs is imported there, so that the other commands start quickly."""
+"""migrate, run, demo and dev. What only one of them needs is imported there, so that the others start quickly."""
 
 import signal
 from typing import Annotated
 
 import typer
+from pydantic import SecretStr
 
 from notifyd.cli import output
 from notifyd.cli.common import FAILED, MISCONFIGURED, ConfigOption, Failure, complain
-from notifyd.config.loading import SettingsError, load_settings, settings_path
+from notifyd.config.loading import SettingsError, load_common_settings, load_settings, settings_path
 from notifyd.config.settings import LogSettings
+from notifyd.config.values import parse_database_url
 from notifyd.log import configure_logging, log, silence_logging
 from notifyd.store import schema
 from notifyd.store.database import Database, DatabaseError
 
 
-def migrate(config: ConfigOption = None) -> None:
+def _url(text: str | None) -> SecretStr | None:
+    try:
+        return None if text is None else parse_database_url(SecretStr(text))
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--database") from None
+
+
+def migrate(
+    database: Annotated[str | None, typer.Option(metavar="URL", help="In place of database.url.")] = None,
+    sql: Annotated[bool, typer.Option("--sql", help="Only print the SQL, for another migration tool.")] = False,
+    config: ConfigOption = None,
+) -> None:
     """Create or upgrade the tables. Safe to repeat."""
+    if sql:
+        from notifyd.testing import schema_sql
+
+        output.lines(schema_sql().expandtabs().splitlines())
+        return
     from notifyd.store import migrations
 
     silence_logging()
-    settings = load_settings(config)
+    settings = load_common_settings(config, database_url=_url(database))
     wake = settings.processor.wake_on_insert
     migrations.migrate(Database(settings.database.url), wake_on_insert=wake, say=complain)
     output.line(f"The schema is at revision {schema.REVISION}, and wake-ups on insert are {'on' if wake else 'off'}.")
@@ -57,6 +75,22 @@ def demo(config: Annotated[str | None, typer.Option(hidden=True)] = None) -> Non
 
     silence_logging()
     try:
-        tour(output.line, output.table)
+        tour(output.block, output.table)
+    except DemoError as error:
+        raise Failure(str(error)) from None
+
+
+def dev(
+    database: Annotated[
+        str | None, typer.Option(metavar="URL", help="Your own development database. Else a throwaway one.")
+    ] = None,
+) -> None:
+    """Show each mail that is queued, and send none. For development."""
+    from notifyd.demo.dev import develop
+    from notifyd.demo.postgres import DemoError
+
+    silence_logging()
+    try:
+        develop(_url(database), output.block)
     except DemoError as error:
         raise Failure(str(error)) from None

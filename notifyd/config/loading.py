@@ -10,15 +10,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
-from notifyd.config.settings import DatabaseSettings, Settings
+from notifyd.config.settings import CommonSettings, Settings
 from notifyd.text import printable
 
 DEFAULT_PATH = Path("/etc/notifyd/config.toml")
 SECRETS = ("url", "listen_url", "password", "client_secret", "refresh_token", "private_key")
+_LOGINS = {"password", "password_file", "oauth2", "ca_file", "client_certificate_file", "client_key_file"}
 
 Toml = dict[str, Any]
 Key = tuple[str | int, ...]
@@ -32,27 +33,31 @@ class SettingsError(Exception):
         super().__init__(printable(f"{path}: {problem}"))
 
 
-class _DatabaseOnly(BaseModel):
-    database: DatabaseSettings
-
-
 def settings_path(given: Path | None) -> Path:
     return given or Path(os.environ.get("NOTIFYD_CONFIG") or DEFAULT_PATH)
 
 
 def load_settings(given: Path | None = None) -> Settings:
     path = settings_path(given)
-    return _checked(Settings, {"database": {}, "mail": {}, "smtp": {}} | _gather(path), path)
+    return _checked(Settings, {"database": {}, "mail": {}, "smtp": {}} | _gather(path, {}), path)
 
 
-def load_database_settings() -> DatabaseSettings:
-    """For Alembic's own command, which has no use for a relay."""
-    path = settings_path(None)
-    return _checked(_DatabaseOnly, {"database": _gather(path).get("database", {})}, path).database
+def load_common_settings(given: Path | None = None, *, database_url: SecretStr | None = None) -> CommonSettings:
+    """Reads no secret but the database's."""
+    path = settings_path(given)
+    toml = _gather(path, {"database": {"url": database_url.get_secret_value()}} if database_url else {})
+    for where, table in list(_tables(toml, ())):
+        if "host" in _keys_at(where):
+            for key in _LOGINS:
+                table.pop(key, None)
+            if table.get("username"):  # which stays, as it may be a part of the relay's name
+                table["password"] = "not read"
+    needed = {name: table for name, table in toml.items() if table != {} and name != "dkim"}
+    return _checked(CommonSettings, {"database": {}} | needed, path)
 
 
-def _gather(path: Path) -> Toml:
-    environment = _read_environment(path)
+def _gather(path: Path, overrides: Toml) -> Toml:
+    environment = _overridden(_read_environment(path), overrides)
     if path == DEFAULT_PATH and "database" in environment and not os.path.lexists(path):
         return environment
     try:

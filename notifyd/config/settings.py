@@ -32,6 +32,7 @@ from notifyd.config.values import (
 from notifyd.mail import headers
 from notifyd.mail.content import InvalidMail, custom_headers
 
+DEFAULT_MAX_SIZE = ByteSize(25_000_000)
 USUAL_PORTS = {"starttls": 587, "tls": 465, "none": 25}
 
 
@@ -47,7 +48,7 @@ class DatabaseSettings(Table):
 class MailSettings(Table):
     sender: Address
     return_path: Address | None = None
-    max_size: Size = ByteSize(25_000_000)
+    max_size: Size = DEFAULT_MAX_SIZE
     redirect_to: Address | None = None
 
 
@@ -225,7 +226,9 @@ class MetricsSettings(Table):
     listen: ListenAddress | None = None
 
 
-class Settings(BaseSettings):
+class CommonSettings(BaseSettings):
+    """For the commands that connect to no relay. Only the database is required."""
+
     model_config = SettingsConfigDict(
         env_prefix="NOTIFYD_",
         env_nested_delimiter="__",
@@ -235,8 +238,8 @@ class Settings(BaseSettings):
     )
 
     database: DatabaseSettings
-    mail: MailSettings
-    smtp: SmtpSettings
+    mail: MailSettings | None = None
+    smtp: SmtpSettings | None = None
     routes: dict[RouteName, SmtpSettings] = {}
     dkim: list[DkimSettings] = []
     processor: ProcessorSettings = ProcessorSettings()
@@ -247,7 +250,7 @@ class Settings(BaseSettings):
 
     @property
     def all_routes(self) -> dict[str, SmtpSettings]:
-        return {DEFAULT_ROUTE: self.smtp, **self.routes}
+        return ({DEFAULT_ROUTE: self.smtp} if self.smtp else {}) | self.routes
 
     @property
     def relays(self) -> list[RelaySettings]:
@@ -255,15 +258,15 @@ class Settings(BaseSettings):
 
     @field_validator("smtp")
     @classmethod
-    def _relays_differ_in_name(cls, smtp: SmtpSettings) -> SmtpSettings:
-        return smtp.named_apart_from(set())
+    def _relays_differ_in_name(cls, smtp: SmtpSettings | None) -> SmtpSettings | None:
+        return smtp and smtp.named_apart_from(set())
 
     @field_validator("routes")
     @classmethod
     def _routes_differ_in_name(cls, routes: dict[str, SmtpSettings], info: ValidationInfo) -> dict[str, SmtpSettings]:
         if DEFAULT_ROUTE in routes:
             raise ValueError(f"the route {DEFAULT_ROUTE} is [smtp]; give this one another name")
-        taken = {relay.name for relay in info.data["smtp"].relays} if "smtp" in info.data else set()
+        taken = {relay.name for relay in info.data["smtp"].relays} if info.data.get("smtp") else set()
         return {name: route.named_apart_from(taken) for name, route in routes.items()}
 
     @classmethod
@@ -277,3 +280,10 @@ class Settings(BaseSettings):
     ) -> tuple[PydanticBaseSettingsSource, ...]:
         """The loader merges the environment in itself, so that either form of a secret overrides the other."""
         return (init_settings,)
+
+
+class Settings(CommonSettings):
+    """For the daemon."""
+
+    mail: MailSettings
+    smtp: SmtpSettings

@@ -115,7 +115,7 @@ def _mailbox(value: object) -> Mailbox:
     return parse_one(str(value))
 
 
-def _database_url(secret: SecretStr) -> SecretStr:
+def parse_database_url(secret: SecretStr) -> SecretStr:
     """The URL as libpq takes it. No error quotes it, since it may hold a password."""
     url, found = re.subn(r"(?i)^postgres(ql)?(\+psycopg)?://", "postgresql://", secret.get_secret_value().strip())
     if not found:
@@ -153,5 +153,5 @@ Host = Annotated[str, AfterValidator(_host)]
 Domain = Annotated[str, AfterValidator(ascii_domain)]
 ListenAddress = Annotated[Endpoint, NoDecode, PlainValidator(_endpoint)]
 Address = Annotated[Mailbox, NoDecode, PlainValidator(_mailbox)]
-DatabaseUrl = Annotated[SecretStr, AfterValidator(_database_url)]
+DatabaseUrl = Annotated[SecretStr, AfterValidator(parse_database_url)]
 TokenUrl = Annotated[str, AfterValidator(_token_url)]

@@ -1,5 +1,7 @@
-"""A local SMTP server that takes Ana's mail, greylists Bo once, and doesn't know Cy."""
+"""A local SMTP server, which passes no mail on."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from aiosmtpd.controller import Controller
@@ -7,22 +9,35 @@ from aiosmtpd.smtp import Envelope
 
 from notifyd.demo.postgres import free_port
 
+OnMail = Callable[[list[str], bytes], None]
+Refusal = Callable[[str], str | None]
 
-class Inbox:
-    def __init__(self) -> None:
-        self.received: list[Envelope] = []
-        self._greylisted = {"bo@example.com"}
-        self.server = Controller(self, hostname="127.0.0.1", port=free_port(), server_hostname="inbox.example")
+
+@contextlib.contextmanager
+def inbox(on_mail: OnMail, refusal: Refusal = lambda _: None) -> Iterator[int]:
+    """Yields its port. `refusal` gives the reply for an address that it doesn't take."""
+    handler = _Handler(on_mail, refusal)
+    server = Controller(handler, hostname="127.0.0.1", port=free_port(), server_hostname="inbox.example")
+    server.start()
+    try:
+        yield server.port
+    finally:
+        server.stop()
+
+
+class _Handler:
+    def __init__(self, on_mail: OnMail, refusal: Refusal) -> None:
+        self._on_mail = on_mail
+        self._refusal = refusal
+        self._count = 0
 
     async def handle_RCPT(self, _server: Any, _session: Any, envelope: Envelope, address: str, _options: Any) -> str:
-        if address == "cy@example.com":
-            return "550 5.1.1 No such user"
-        if address in self._greylisted:
-            self._greylisted.remove(address)
-            return "451 4.7.1 Greylisted, try again shortly"
+        if refusal := self._refusal(address):
+            return refusal
         envelope.rcpt_tos.append(address)
         return "250 OK"
 
     async def handle_DATA(self, _server: Any, _session: Any, envelope: Envelope) -> str:
-        self.received.append(envelope)
-        return f"250 Queued as DEMO{len(self.received)}"
+        self._count += 1
+        self._on_mail(envelope.rcpt_tos, envelope.original_content or b"")
+        return f"250 Queued as LOCAL{self._count}"

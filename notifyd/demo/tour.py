@@ -1,23 +1,19 @@
 """Three rows go in: one is delivered, one retried and one rejected. Then the audit table has them all."""
 
 import contextlib
-import email
-import json
-import os
 import signal
-import subprocess
 import sys
-import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 
 import psycopg
 from pydantic import SecretStr
 
-from notifyd.demo.inbox import Inbox
+from notifyd.demo.daemon import LocalDaemon, relay_settings
+from notifyd.demo.inbox import inbox
 from notifyd.demo.postgres import DemoError, ThrowawayPostgres
 from notifyd.filters import Filter
+from notifyd.mail.reading import Reading, read
 from notifyd.store import migrations, search
 from notifyd.store.database import Database
 
@@ -27,80 +23,50 @@ INSERT INTO notifyd.queue (recipient, subject, body_text) VALUES
     ('ana@example.com', 'Reset your password', 'Follow this link.'),
     ('bo@example.com', 'Invoice 48213', 'Thank you for your order.'),
     ('cy@example.com', 'Welcome', 'Glad to have you.');"""
-_SETTINGS = """
-database.url = "{url}"
-mail.sender = "Demo <demo@example.com>"
-smtp = {{ host = "127.0.0.1", port = {port}, security = "none" }}
-processor.interval = "2s"
-retry.base_delay = "1s"
-janitor.interval = "2s"
-"""
+_SETTINGS = {"processor.interval": "2s", "retry.base_delay": "1s", "janitor.interval": "2s"}
 
 
 def tour(say: Callable[[str], None], table: Callable[..., None]) -> None:
+    """`say` may be given several lines."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the servers are cleaned up
     say("Starting a throwaway PostgreSQL, a local inbox and the daemon.")
+    mails: dict[str, Reading] = {}
+    greylisted = {"bo@example.com": "451 4.7.1 Greylisted, try again shortly"}
+
+    def refusal(address: str) -> str | None:
+        return "550 5.1.1 No such user" if address == "cy@example.com" else greylisted.pop(address, None)
+
     with contextlib.ExitStack() as cleanup:
-        postgres = cleanup.enter_context(ThrowawayPostgres())
-        database = Database(SecretStr(postgres.url()))
+        url = cleanup.enter_context(ThrowawayPostgres()).url()
+        database = Database(SecretStr(url))
         migrations.migrate(database, wake_on_insert=True)
-        inbox = Inbox()
-        inbox.server.start()
-        cleanup.callback(inbox.server.stop)
-        events = cleanup.enter_context(_daemon(_SETTINGS.format(url=postgres.url(), port=inbox.server.port)))
+        port = cleanup.enter_context(inbox(lambda to, data: mails.update({to[0]: read(data)}), refusal))
+        daemon = cleanup.enter_context(
+            LocalDaemon(_SETTINGS | {"database.url": url} | relay_settings("smtp", port, "inbox"))
+        )
 
-        for line in [
-            "",
-            "An application commits this:",
-            "",
-            *_INSERT.splitlines(),
-            "",
-            "The daemon logs:",
-            "",
-        ]:
-            say(line)
-        with psycopg.connect(postgres.url()) as application:
-            inserted = application.execute(_INSERT).rowcount
-        _follow(events, say, until_archived=inserted)
+        say(f"\nAn application commits this:\n\n{_INSERT}\n\nThe daemon logs:\n")
+        with psycopg.connect(url) as application:
+            application.execute(_INSERT)
+        _follow(daemon, say, until=lambda: not database.value("SELECT count(*) FROM notifyd.queue"))
 
         say("")
-        mails = [(each.rcpt_tos[0], email.message_from_bytes(each.original_content or b"")) for each in inbox.received]
-        table([[to, mail["Subject"]] for to, mail in mails], header=["the inbox has mail for", "subject"])
-        say("")
-        say("notifyd.audit:")
-        rows = search.newest(database, Filter(), inserted)
+        subjects = [[to, dict(mail.headers)["Subject"]] for to, mail in mails.items()]
+        table(subjects, header=["the inbox has mail for", "subject"])
+        say("\nnotifyd.audit:")
         columns = ["id", "recipient", "status", "retries_left", "last_error"]
-        table([[row[name] for name in columns] for row in reversed(rows)], header=columns)
-    say("")
-    say("All stopped and deleted again.")
+        rows = reversed(search.newest(database, Filter(), limit=100))
+        table([[row[name] for name in columns] for row in rows], header=columns)
+    say("\nAll stopped and deleted again.")
 
 
-@contextlib.contextmanager
-def _daemon(settings: str) -> Iterator[Iterator[str]]:
-    """Yields the lines of its log."""
-    # The user's own NOTIFYD_ variables could point at a real relay.
-    environment = {name: value for name, value in os.environ.items() if not name.upper().startswith("NOTIFYD_")}
-    with tempfile.TemporaryDirectory(prefix="notifyd-demo-") as directory:
-        config = Path(directory, "config.toml")
-        config.write_text(settings)
-        command = [sys.executable, "-m", "notifyd", "run", "--config", str(config)]
-        with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as daemon:
-            deadline = threading.Timer(_PATIENCE, daemon.kill)
-            deadline.start()
-            try:
-                yield iter(daemon.stderr or [])
-            finally:
-                daemon.terminate()
-                daemon.wait()
-                deadline.cancel()
-
-
-def _follow(events: Iterator[str], say: Callable[[str], None], *, until_archived: int) -> None:
-    for line in events:
-        event = json.loads(line)
+def _follow(daemon: LocalDaemon, say: Callable[[str], None], *, until: Callable[[], bool]) -> None:
+    deadline = threading.Timer(_PATIENCE, daemon.stop)
+    deadline.daemon = True
+    deadline.start()
+    for event in daemon.events():
         shown = [f"{name}={event[name]}" for name in ("id", "reply", "error", "archived") if name in event]
         say(f"  {event['timestamp'][11:23]}  {event['event']:17} {'  '.join(shown)}".rstrip())
-        until_archived -= event.get("archived", 0)
-        if not until_archived:
+        if "archived" in event and until():
             return
     raise DemoError("the daemon stopped before the rows were archived")

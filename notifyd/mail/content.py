@@ -57,6 +57,10 @@ class Attachment:
     """Guessed from the file name if not given."""
     content_id: str | None = None
 
+    def summary(self) -> str:
+        facts = [self.content_type, f"{len(self.content):,} bytes", self.content_id and f"cid:{self.content_id}"]
+        return f"{self.filename} ({', '.join(filter(None, facts))})"
+
 
 class Content(NamedTuple):
     """The columns as they are stored, with JSON still as text."""

@@ -29,7 +29,7 @@ class _Part(Message):
         payload.depth, payload.every_part = self.depth + 1, self.every_part
         self.every_part.append(payload)
         if payload.depth > MAX_DEPTH or len(self.every_part) > MAX_PARTS:
-            raise InvalidMail(f"raw: must be encoded again, which takes up to {MAX_PARTS} parts, {MAX_DEPTH} deep")
+            raise InvalidMail(f"raw: must be taken apart, which works for up to {MAX_PARTS} parts, {MAX_DEPTH} deep")
         super().attach(payload)
 
     def get_boundary(self, failobj: Any = None) -> Any:
@@ -38,9 +38,14 @@ class _Part(Message):
         return super().get_boundary(failobj)
 
 
+def parsed(data: bytes) -> Message:
+    """Raises InvalidMail beyond the limits."""
+    return email.message_from_bytes(data, _class=_Part, policy=KeepingHeaders(mangle_from_=False))
+
+
 def recoded(data: bytes, ascii_only: bool) -> bytes:
     """With base64 for the parts that need it."""
-    message = email.message_from_bytes(data, _class=_Part, policy=KeepingHeaders(mangle_from_=False))
+    message = parsed(data)
     for part in message.walk():
         if part.get_content_type() == "multipart/signed":
             raise InvalidMail("raw: is signed, and its long lines or 8-bit text can't be sent unchanged")

@@ -66,7 +66,9 @@ class Database:
             kind: type[psycopg.Cursor[Found]] = psycopg.Cursor
             if self._default_is_stricter or statement.startswith(BY_INDEX):
                 kind, statement = psycopg.ClientCursor, _READ_COMMITTED + statement
-            cursor = kind(connection, row_factory=dict_row).execute(statement, values).set_result(-1)
+            cursor = kind(connection, row_factory=dict_row).execute(statement, values)
+            while cursor.nextset():
+                pass
             return [] if cursor.rownumber is None else cursor.fetchall()
 
     def value(self, statement: str, values: Mapping[str, Any] | None = None, *, slow: bool = False) -> Any:

@@ -1,80 +1,72 @@
-"""The producer's INSERT, on whatever connection the application has. It never commits."""
+"""The producer's INSERT. It names only the columns that are used, since a role may be granted only some."""
 
-import re
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from notifyd.columns import WRITTEN
+from notifyd.store.drivers import Steps
 
 Values = dict[str, Any]
 
-_BY_KEY = "SELECT id FROM notifyd.queue WHERE idempotency_key = :idempotency_key"
-_SYNC = "a SQLAlchemy Session or Connection, or a psycopg Connection"
-_ASYNC = "a SQLAlchemy AsyncSession or AsyncConnection, or a psycopg AsyncConnection"
+_KEY = "idempotency_key"
+_BATCH_ROWS = 500
+_BATCH_BYTES = 16_000_000
 
 
-def insert(connection: Any, values: Values) -> int:
-    # Imported here, so that `import notifyd` stays light and touches no logger.
-    import psycopg
-    from psycopg.rows import tuple_row
-    from sqlalchemy import Connection, orm, text
-
-    if isinstance(connection, psycopg.Connection):
-        with psycopg.Cursor(connection, row_factory=tuple_row) as cursor:
-            return insert_with_cursor(cursor, values)
-    if not isinstance(connection, Connection | orm.Session | orm.scoped_session):
-        raise TypeError(f"enqueue needs {_SYNC}, not {type(connection).__name__}; enqueue_async takes the async forms")
-    for statement in _statements(values):
-        if found := connection.execute(text(statement), values).first():
-            return int(found[0])
-    raise _no_row()
-
-
-def insert_with_cursor(cursor: Any, values: Values) -> int:
-    for statement in _statements(values):
-        cursor.execute(_in_driver_style(statement), values)
-        if found := cursor.fetchone():
-            return int(found[0])
-    raise _no_row()
+def inserting(mails: Sequence[Values]) -> Steps[list[int]]:
+    """Returns an id for each mail."""
+    ids: list[int] = []
+    for batch in _batches(mails):
+        without_key, by_key = yield from _insert(batch)
+        # The janitor may move the row that has a key between two statements.
+        for step in (_find, _insert, _find):
+            if missing := [mail for mail in batch if _KEY in mail and mail[_KEY] not in by_key]:
+                by_key |= (yield from step(missing))[1]
+        found = [by_key.get(mail[_KEY]) if _KEY in mail else next(without_key, None) for mail in batch]
+        if None in found:
+            raise RuntimeError("the INSERT into notifyd.queue added no row; is there a trigger or policy on the table?")
+        ids += filter(None, found)
+    return ids
 
 
-async def insert_async(connection: Any, values: Values) -> int:
-    import psycopg
-    from psycopg.rows import tuple_row
-    from sqlalchemy import text
-
-    native = isinstance(connection, psycopg.AsyncConnection)
-    # By name, since importing SQLAlchemy's async classes needs greenlet, which only their users have.
-    kinds = {kind.__name__ for kind in type(connection).__mro__ if kind.__module__.startswith("sqlalchemy.")}
-    if not native and not kinds & {"AsyncSession", "AsyncConnection", "async_scoped_session"}:
-        raise TypeError(f"enqueue_async needs {_ASYNC}, not {type(connection).__name__}")
-    for statement in _statements(values):
-        if native:
-            async with psycopg.AsyncCursor(connection, row_factory=tuple_row) as cursor:
-                found = await (await cursor.execute(_in_driver_style(statement), values)).fetchone()
-        else:
-            found = (await connection.execute(text(statement), values)).first()
-        if found:
-            return int(found[0])
-    raise _no_row()
+_Found = tuple[Iterator[int], dict[str, int]]
+"""The ids of the rows with no key, in order; and those of the others."""
 
 
-def _statements(values: Values) -> Iterator[str]:
-    """To be run in turn until one returns an id."""
-    placeholders = [f"CAST(:{name} AS jsonb)" if WRITTEN[name] == "jsonb" else f":{name}" for name in values]
-    new_row = f"""
-        INSERT INTO notifyd.queue ({", ".join(values)}) VALUES ({", ".join(placeholders)})
-        ON CONFLICT DO NOTHING RETURNING id
+def _insert(mails: Sequence[Values]) -> Steps[_Found]:
+    names = [name for name in WRITTEN if any(name in mail for mail in mails)]
+    numbers = itertools.count(1)
+    rows = [
+        ", ".join(_placeholder(name, next(numbers)) if name in mail else "DEFAULT" for name in names) for mail in mails
+    ]
+    statement = f"""
+        INSERT INTO notifyd.queue ({", ".join(names)}) VALUES ({"), (".join(rows)})
+        ON CONFLICT DO NOTHING RETURNING id, {_KEY if _KEY in names else "NULL"}
     """
-    yield new_row
-    if "idempotency_key" in values:
-        # The janitor may move the row that has the key between two statements.
-        yield from (_BY_KEY, new_row, _BY_KEY)
+    added = yield statement, [mail[name] for mail in mails for name in names if name in mail]
+    without_key = sorted(row_id for row_id, key in added if key is None)
+    return iter(without_key), {key: row_id for row_id, key in added if key is not None}
 
 
-def _in_driver_style(statement: str) -> str:
-    return re.sub(r":(\w+)", r"%(\1)s", statement)
+def _find(mails: Sequence[Values]) -> Steps[_Found]:
+    found = yield f"SELECT id, {_KEY} FROM notifyd.queue WHERE {_KEY} = ANY($1)", [[mail[_KEY] for mail in mails]]
+    return iter(()), {key: row_id for row_id, key in found}
 
 
-def _no_row() -> Exception:
-    return RuntimeError("the INSERT into notifyd.queue added no row; is there a trigger or policy on the table?")
+def _placeholder(name: str, number: int) -> str:
+    # By way of text, or a JSON codec that the application has set up would encode the value a second time.
+    return f"CAST(CAST(${number} AS text) AS jsonb)" if WRITTEN[name] == "jsonb" else f"${number}"
+
+
+def _batches(mails: Sequence[Values]) -> Iterator[list[Values]]:
+    batch: list[Values] = []
+    size = 0
+    for mail in mails:
+        if len(batch) == _BATCH_ROWS or size > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(mail)
+        size += sum(len(value) for value in mail.values() if isinstance(value, str | bytes))
+    if batch:
+        yield batch

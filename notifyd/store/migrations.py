@@ -17,7 +17,7 @@ from notifyd.store.locking import lock_politely
 from notifyd.store.schema import TRIGGER_IS_ON, VERSION, SchemaError, other_revision
 from notifyd.store.wakeups import wake_daemons
 
-_MIGRATION_LOCK = int.from_bytes(b"notifyd")
+MIGRATION_LOCK = int.from_bytes(b"notifyd")
 
 
 def migrate(database: Database, *, wake_on_insert: bool, say: Callable[[str], None] = lambda _: None) -> None:
@@ -66,7 +66,7 @@ def _only_migration(database: Database) -> Iterator[None]:
     with database.connection(timeout=None) as holder, holder.transaction():
         holder.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
         holder.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
-        while not holder.execute(f"SELECT WHERE pg_try_advisory_xact_lock({_MIGRATION_LOCK})").rowcount:
+        while not holder.execute(f"SELECT WHERE pg_try_advisory_xact_lock({MIGRATION_LOCK})").rowcount:
             time.sleep(0.1)
         yield
 

@@ -34,8 +34,12 @@ class SchemaError(Exception):
     pass
 
 
+def stored_revision(database: Database) -> str | None:
+    return database.value(VERSION) if database.value(_HAS_VERSION) else None
+
+
 def require_current_schema(database: Database) -> None:
-    found = database.value(VERSION) if database.value(_HAS_VERSION) else None
+    found = stored_revision(database)
     if found is None:
         raise SchemaError("the database has no notifyd tables yet: run `notifyd migrate`")
     if found != REVISION:

@@ -11,7 +11,21 @@ from tests.support import cases
 from tests.support.network import free_port
 from tests.support.site import NOTIFYD, environment
 
-COMMANDS = ["migrate", "run", "demo", "check", "send", "status", "list", "show", "retry", "cancel", "pause", "resume"]
+COMMANDS = [
+    "migrate",
+    "run",
+    "demo",
+    "dev",
+    "check",
+    "send",
+    "status",
+    "list",
+    "show",
+    "retry",
+    "cancel",
+    "pause",
+    "resume",
+]
 
 
 def on_a_terminal(site, *arguments):

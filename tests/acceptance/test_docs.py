@@ -5,29 +5,25 @@ import shlex
 import subprocess
 import sys
 import tomllib
+from types import SimpleNamespace
 from typing import get_args
-from urllib.parse import urlsplit
 
 import psycopg
 import pytest
 import trustme
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import MetaData, NullPool, create_engine
 
 from notifyd import metrics
 from notifyd.config.loading import load_settings
 from notifyd.config.settings import DkimSettings, OAuth2Settings, Settings
 from notifyd.processor.actions import Event
 from notifyd.store.models import Audit
+from tests.support.django_project import run_in_django
 from tests.support.site import ROOT, environment
 
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-DJANGO_PROJECT = """
-import django
-from django.conf import settings
-
-database = {{"ENGINE": "django.db.backends.postgresql", **{database!r}}}
-settings.configure(DATABASES={{"default": database}}, **{{k: v for k, v in globals().items() if k.isupper()}})
-django.setup()
-"""
 
 
 def page(name):
@@ -36,6 +32,11 @@ def page(name):
 
 def examples(name, language):
     return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page(name))
+
+
+def assignments(source):
+    exec(source, {}, found := {})
+    return found
 
 
 @pytest.fixture
@@ -55,20 +56,19 @@ def test_every_way_to_queue_mail_works_with_the_least_grants(site, relay, url_of
         for example in examples("enqueue.md", "sql"):
             if not example.startswith("GRANT"):
                 connection.execute(example)
-    *programs, django_settings, django_program = examples("enqueue.md", "python")
-    url = urlsplit(url_of("app"))
-    database = {"NAME": url.path[1:], "USER": "app", "PASSWORD": "secret", "HOST": url.hostname, "PORT": url.port}
-    in_django = django_settings + DJANGO_PROJECT.format(database=database) + django_program
-    for program in [*programs, programs[0], in_django]:  # the one with a key runs twice
+    programs = examples("enqueue.md", "python")
+    for program in [*programs, programs[0]]:  # the one with a key runs twice
         subprocess.run([sys.executable, "-c", program], env=environment(DATABASE_URL=url_of("app")), check=True)
+    _, settings, program, _ = examples("django.md", "python")
+    run_in_django(url_of("app"), program, assignments(settings))
 
     site.configure(database={"url": url_of("notifyd")}, janitor={"body_retention": "1d", "retention": "2d"})
     site.cli("cancel", 1)
     site.cli("retry", 1)
     site.run_once()
-    assert relay.received() == {f"{name}@example.com": 1 for name in "ana bo cy di ed flo gus hal".split()}  # noqa: SIM905
+    assert relay.received() == {f"{name}@example.com": 1 for name in "ana bo cy di ed flo gus hal ida jo".split()}  # noqa: SIM905
     assert "GRANTs again" not in site.cli("check").stdout
-    assert (site.json("check")["ok"], site.json("status")["outcomes"]) == (True, {"cancelled": 1, "done": 7})
+    assert (site.json("check")["ok"], site.json("status")["outcomes"]) == (True, {"cancelled": 1, "done": 9})
     assert site.json("show", site.json("list")[0]["id"], "--body")["retry_of"] == 1
 
 
@@ -121,6 +121,55 @@ def test_a_mailing_is_stopped_and_corrected_as_the_manual_says(site, relay, url_
         run(stop), mend(), run(go_on)
     assert [row.status for row in site.rows()] == ["done", "cancelled"]
     assert [mail.message.get_content() for mail in relay.mails] == ["See https://example.com/right"]
+
+
+def test_the_examples_of_an_applications_tests(empty_site):
+    test_case = examples("django.md", "python")[-1]
+    run_in_django(empty_site.url, f"{test_case}\nimport unittest; unittest.main()", {})
+    [test] = examples("development.md", "python")
+    (empty_site.directory / "test_signup.py").write_text(test)
+    env = environment(DATABASE_URL=empty_site.url, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    subprocess.run([sys.executable, "-m", "pytest"], cwd=empty_site.directory, env=env, check=True)
+
+
+def test_the_node_recipe(site, relay, url_of):
+    [program] = examples("recipes.md", "js")
+    (site.directory / "invoice.pdf").write_bytes(b"%PDF\xff")
+    (site.directory / "node_modules").symlink_to(ROOT / "build/node_modules")
+    env = environment(DATABASE_URL=url_of("app"))
+    subprocess.run(["node", "--input-type=module", "--eval", program], cwd=site.directory, env=env, check=True)
+    site.run_once()
+    [attachment] = relay.mails[0].message.iter_attachments()
+    assert (attachment.get_filename(), attachment.get_content()) == ("invoice.pdf", b"%PDF\xff")
+
+
+def test_the_recipe_for_learning_of_failures(site, url_of):
+    grant, table, poll = examples("recipes.md", "sql")
+    site.sql(grant)
+    site.insert()
+    failed = site.insert("nobody", metadata={"order": 7})
+    with psycopg.connect(url_of("app"), autocommit=True) as connection:
+        connection.execute(table)
+        site.run_once()
+        assert [(row[0], row[1], row[3]) for row in connection.execute(poll)] == [(failed, "rejected", {"order": 7})]
+        assert connection.execute(poll).fetchall() == []
+
+
+def test_the_recipe_keeps_an_applications_autogenerate_off_our_tables(site):
+    [recipe] = examples("recipes.md", "python")
+    site.sql("CREATE SCHEMA shop; CREATE TABLE shop.orders ()")
+    with create_engine(
+        site.url.replace("postgresql", "postgresql+psycopg"), poolclass=NullPool
+    ).connect() as connection:
+        options = {}
+        given = {"context": SimpleNamespace(configure=options.update), "connection": None, "target_metadata": None}
+        exec(recipe, given)
+
+        def dropped(options):
+            changes = compare_metadata(MigrationContext.configure(connection, opts=options), MetaData())
+            return {change[1].fullname for change in changes if change[0] == "remove_table"}
+
+        assert ("notifyd.queue" in dropped({"include_schemas": True}), dropped(options)) == (True, {"shop.orders"})
 
 
 def undocumented(names, text):

@@ -1,7 +1,13 @@
+import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
+from pathlib import Path
 
+import idna
+import psycopg2
+from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 
 from tests.support.site import ROOT, environment
@@ -11,7 +17,7 @@ def test_the_wheel_migrates_and_delivers_outside_the_checkout(empty_site, relay,
     [wheel] = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "installed")
-        assert {"notifyd/py.typed", "notifyd/store/alembic/env.py"} <= set(archive.namelist())
+        assert {"notifyd/py.typed", "notifyd/schema.sql", "notifyd/store/alembic/env.py"} <= set(archive.namelist())
         assert not [name for name in archive.namelist() if not name.startswith("notifyd")]
 
     def python(*arguments):
@@ -23,6 +29,27 @@ def test_the_wheel_migrates_and_delivers_outside_the_checkout(empty_site, relay,
     empty_site.insert()
     python("-m", "notifyd", "run", "--once")
     assert (len(relay.mails), empty_site.count("audit")) == (1, 1)
+
+
+def test_the_client_is_whole_without_the_rest_of_the_package(empty_site, tmp_path):
+    [sdist] = SdistBuilder(str(ROOT / "client")).build(directory=str(tmp_path))
+    shutil.unpack_archive(sdist, tmp_path / "source")
+    [source] = (tmp_path / "source").iterdir()
+    [wheel] = WheelBuilder(str(source)).build(directory=str(tmp_path), versions=["standard"])
+    shutil.unpack_archive(wheel, tmp_path / "installed", "zip")
+    for library in (idna, psycopg2):
+        (tmp_path / "installed" / library.__name__).symlink_to(Path(library.__file__).parent)
+    program = f"""
+import psycopg2, notifyd.testing
+with psycopg2.connect({empty_site.url!r}) as connection:
+    notifyd.testing.create_schema(connection)
+    notifyd.enqueue(connection, recipient="ana@straße.example")
+    print(*notifyd.testing.queued(connection)[0].recipients)
+"""
+    shown = subprocess.check_output([sys.executable, "-S", "-c", program], cwd=tmp_path / "installed", text=True)
+    assert shown == "ana@xn--strae-oqa.example\n"
+    full, client = (tomllib.loads((each / "pyproject.toml").read_text())["project"] for each in (ROOT, source))
+    assert client["version"] == full["version"]
 
 
 def test_the_demo_shows_three_fates_and_ignores_the_users_settings(site, relay):

@@ -1,38 +1,30 @@
 """Real Django, in a process of its own since its settings are global."""
 
-import subprocess
-import sys
-
-from psycopg.conninfo import conninfo_to_dict
+import pytest
 
 from tests.support import cases
-
-SET_UP = """
-import django
-from django.conf import settings
-settings.configure(
-    DATABASES={{"default": {database!r}}},
-    INSTALLED_APPS=["django.contrib.admin", "django.contrib.auth", "django.contrib.contenttypes"],
-    TEMPLATES=[{{"BACKEND": "django.template.backends.django.DjangoTemplates", "APP_DIRS": True}}],
-    ROOT_URLCONF="django.contrib.auth.urls",
-    SECRET_KEY="test",
-    DEFAULT_FROM_EMAIL="Shop <django@example.com>",
-    EMAIL_BACKEND="notifyd.django.EmailBackend",
-)
-django.setup()
-from django.core import mail
-from django.db import connection, transaction
-mail.utils.DNS_NAME._fqdn = "app.example"
-"""
+from tests.support.django_project import EVERYDAY_USE, assert_everyday_use_arrived, run_in_django
 
 
-def in_django(site, program):
-    url = conninfo_to_dict(site.url)
-    database = {"ENGINE": "django.db.backends.postgresql", "NAME": url.pop("dbname")}
-    database |= {key.upper(): value for key, value in url.items()}
-    result = subprocess.run([sys.executable, "-c", SET_UP.format(database=database) + program], capture_output=True)
-    assert result.returncode == 0, result.stderr.decode()
+def in_django(site, program, **settings):
+    complaints = run_in_django(site.url, program, settings)
     site.run_once()
+    return complaints
+
+
+def test_everyday_use(empty_site, relay):
+    assert_everyday_use_arrived(empty_site, relay, in_django(empty_site, EVERYDAY_USE))
+
+
+@pytest.mark.parametrize("fail_silently", [False, True])
+def test_a_misspelt_column_is_never_silent(site, fail_silently):
+    program = f"""
+message = mail.EmailMessage("Hi", "Body", None, ["ana@example.com"])
+message.notifyd = {{"prority": 1}}
+message.send(fail_silently={fail_silently})
+"""
+    with pytest.raises(AssertionError, match="TypeError: unknown keyword 'prority'"):
+        in_django(site, program)
 
 
 def test_send_mail_joins_the_atomic_block(site, relay):
@@ -70,7 +62,9 @@ form = PasswordResetForm({"email": "ana@example.com"})
 assert form.is_valid()
 form.save(domain_override="shop.example")
 """,
+        NOTIFYD_DEFAULTS={"priority": 10},
     )
+    assert site.rows()[0].priority == 10
     [mail] = relay.mails
     assert mail.recipients == ["ana@example.com"]
     assert "http://shop.example/reset/" in mail.message.get_content()

@@ -1,13 +1,18 @@
 import asyncio
 import contextlib
 import email.mime.text
+import json
 import subprocess
 import sys
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
+from decimal import Decimal
 from email.headerregistry import Address
 from email.message import EmailMessage
+from uuid import UUID
 
+import asyncpg
 import psycopg
+import psycopg2.extras
 import pytest
 from psycopg.rows import dict_row
 from sqlalchemy import NullPool, create_engine
@@ -15,20 +20,65 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
 import notifyd
+from notifyd import testing
 from tests.support import cases
 
 COLUMNS = {"recipient": "ana@example.com", "subject": "100% :sure", "headers": {"X-A": "1"}, "idempotency_key": "k"}
 
 
-@pytest.fixture(params=["psycopg", "Connection", "Session"])
+SYNC = {
+    "psycopg": lambda url: psycopg.connect(url, row_factory=dict_row),
+    "psycopg2": lambda url: psycopg2.connect(url, cursor_factory=psycopg2.extras.RealDictCursor),
+    "Connection": lambda url: create_engine(by("psycopg", url), poolclass=NullPool).connect(),
+    "Session": lambda url: Session(create_engine(by("psycopg2", url), poolclass=NullPool)),
+}
+ASYNC = ["psycopg", "asyncpg", "AsyncConnection", "AsyncSession"]
+BATCH = [
+    COLUMNS,
+    {"recipient": "bo@example.com", "priority": 5, "send_after": datetime(2030, 1, 1, tzinfo=UTC)},
+    COLUMNS | {"subject": "The same key"},
+    {"cc": "Cy <cy@example.com>", "raw": b"Subject: $1\n\n\xff\0"},
+]
+
+
+def by(driver, url):
+    return url.replace("postgresql", f"postgresql+{driver}")
+
+
+@contextlib.asynccontextmanager
+async def async_transaction(kind, url):
+    if kind == "psycopg":
+        async with await psycopg.AsyncConnection.connect(url, row_factory=dict_row) as connection:
+            yield connection
+    elif kind == "asyncpg":
+        async with asyncpg.create_pool(url, min_size=1) as pool, pool.acquire() as connection:
+            await connection.set_type_codec("jsonb", encoder=json.dumps, decoder=json.loads, schema="pg_catalog")
+            async with connection.transaction():
+                yield connection
+    elif kind == "AsyncConnection":
+        async with create_async_engine(by("psycopg", url), poolclass=NullPool).begin() as connection:
+            yield connection
+    else:
+        async with (
+            AsyncSession(create_async_engine(by("asyncpg", url), poolclass=NullPool)) as session,
+            session.begin(),
+        ):
+            yield session
+
+
+def assert_is_the_batch(ids, mails):
+    assert ids == [mails[0].id, mails[1].id, mails[0].id, mails[2].id]
+    assert [(mail.recipients, mail.subject, mail.priority, mail.headers, mail.raw) for mail in mails] == [
+        (["ana@example.com"], "100% :sure", 0, {"X-A": "1"}, None),
+        (["bo@example.com"], None, 5, None, None),
+        (["cy@example.com"], None, 0, None, BATCH[3]["raw"]),
+    ]
+    assert mails[1].send_after == BATCH[1]["send_after"]
+
+
+@pytest.fixture(params=SYNC)
 def connection(request, site):
-    engine = create_engine(site.url, poolclass=NullPool)
-    kinds = {
-        "psycopg": lambda: psycopg.connect(site.url, row_factory=dict_row),
-        "Connection": engine.connect,
-        "Session": lambda: Session(engine),
-    }
-    with contextlib.closing(kinds[request.param]()) as connection:
+    with contextlib.closing(SYNC[request.param](site.url)) as connection:
         yield connection
 
 
@@ -53,23 +103,66 @@ def test_the_row_belongs_to_the_callers_transaction(site, connection):
     assert [(row.id, row.subject, row.headers) for row in site.rows()] == [(row_id, "100% :sure", {"X-A": "1"})]
 
 
-@pytest.mark.parametrize("kind", ["psycopg", "AsyncConnection", "AsyncSession"])
-def test_the_async_forms(site, kind):
-    async def use():
-        engine = create_async_engine(site.url.replace("postgresql", "postgresql+psycopg"), poolclass=NullPool)
-        if kind == "psycopg":
-            connection = await psycopg.AsyncConnection.connect(site.url, row_factory=dict_row)
-        else:
-            connection = await engine.connect() if kind == "AsyncConnection" else AsyncSession(engine)
-        with pytest.raises(TypeError, match="enqueue_async"):
-            notifyd.enqueue(connection, **COLUMNS)
-        ids = {await notifyd.enqueue_async(connection, **COLUMNS) for _ in range(2)}
-        assert site.rows() == []
-        await connection.commit()
-        await connection.close()
-        return ids
+@pytest.mark.parametrize("kind", SYNC)
+def test_an_applications_test_makes_the_schema_and_reads_the_queue(empty_site, kind):
+    with contextlib.closing(SYNC[kind](empty_site.url)) as connection:
+        testing.create_schema(connection)
+        testing.create_schema(connection)
+        assert notifyd.enqueue_many(connection, []) == testing.queued(connection) == []
+        assert_is_the_batch(notifyd.enqueue_many(connection, iter(BATCH)), testing.queued(connection))
+    assert empty_site.value("SELECT to_regnamespace('notifyd')") is None
 
-    assert asyncio.run(use()) == {row.id for row in site.rows()} == {1}
+
+@pytest.mark.parametrize("kind", ASYNC)
+def test_the_async_forms(empty_site, kind):
+    async def use():
+        async with async_transaction(kind, empty_site.url) as connection:
+            await testing.create_schema_async(connection)
+        async with async_transaction(kind, empty_site.url) as connection:
+            with pytest.raises(TypeError, match="enqueue_async"):
+                notifyd.enqueue(connection, **COLUMNS)
+            row_id = await notifyd.enqueue_async(connection, **COLUMNS)
+            ids = await notifyd.enqueue_many_async(connection, BATCH)
+            assert_is_the_batch(ids, await testing.queued_async(connection))
+            assert (ids[0], empty_site.rows()) == (row_id, [])
+
+    asyncio.run(use())
+    assert empty_site.count("queue") == 3
+
+
+def test_many_mails_take_few_statements_and_keep_their_order(site):
+    mails = [{"recipient": f"u{n}@example.com", "idempotency_key": str(n) if n % 3 else None} for n in range(1200)]
+    site.sql("""
+        CREATE TABLE statements ();
+        CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS
+            'BEGIN INSERT INTO statements DEFAULT VALUES; RETURN NULL; END';
+        CREATE TRIGGER note AFTER INSERT ON notifyd.queue EXECUTE FUNCTION note()
+    """)
+    with psycopg.connect(site.url) as connection:
+        with pytest.raises(notifyd.InvalidMail, match=r"mails\[1200\]: recipient: 'nobody'"):
+            notifyd.enqueue_many(connection, [*mails, {"recipient": "nobody"}])
+        ids = notifyd.enqueue_many(connection, mails)
+    assert [(row.id, row.recipient) for row in site.rows()] == [(ids[n], f"u{n}@example.com") for n in range(1200)]
+    assert site.value("SELECT count(*) FROM statements") == 3
+
+
+def test_uuids_dates_and_decimals_in_json(site):
+    values = [UUID(int=1), date(2026, 3, 1), datetime(2026, 3, 1, 8, tzinfo=UTC), Decimal("12345678901234567890.10")]
+    with psycopg.connect(site.url) as connection:
+        notifyd.enqueue(connection, recipient="ana@example.com", metadata=values, idempotency_key=values[0])
+    [row] = site.rows()
+    assert row.metadata == [row.idempotency_key, "2026-03-01", "2026-03-01T08:00:00+00:00", "12345678901234567890.10"]
+
+
+def test_under_repeatable_read_a_key_that_is_newer_than_the_snapshot_is_a_serialization_failure(site):
+    with psycopg.connect(site.url) as connection:
+        connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+        connection.execute("SELECT 1")
+        row_id = site.insert(idempotency_key="k")
+        with pytest.raises(psycopg.errors.SerializationFailure):
+            notifyd.enqueue(connection, **COLUMNS)
+        connection.rollback()
+        assert notifyd.enqueue(connection, **COLUMNS) == row_id
 
 
 def test_a_key_that_has_been_archived_sends_nothing(site, relay, send):
@@ -153,10 +246,12 @@ def test_bad_input_is_refused_before_the_connection_is_touched(columns, error, t
         notifyd.enqueue(None, **{"recipient": "ana@example.com"} | columns)
 
 
-def test_importing_starts_nothing_and_leaves_logging_alone():
-    program = """
-import logging, sys, threading, notifyd
-heavy = {"structlog", "sqlalchemy", "psycopg", "pydantic", "apscheduler", "django"} & set(sys.modules)
-print(threading.active_count(), logging.root.handlers, logging.root.level, heavy)
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+def test_it_starts_nothing_and_imports_only_the_applications_own_driver(site, driver):
+    program = f"""
+import logging, sys, threading, {driver}, notifyd.testing
+notifyd.enqueue({driver}.connect({site.url!r}), recipient="ana@example.com")
+heavy = "structlog sqlalchemy psycopg psycopg2 asyncpg pydantic apscheduler django".split()
+print(threading.active_count(), logging.root.handlers, logging.root.level, *set(heavy) & set(sys.modules))
 """
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1 [] 30 set()\n"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == f"1 [] 30 {driver}\n"

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from notifyd.store.database import Database
 from notifyd.store.migrations import migrate, migration_transaction, migrations_directory
 from notifyd.store.models import Audit, Base
 from notifyd.store.schema import REVISION, wake_trigger_is_on
-from scripts import write_columns
+from scripts import write_columns, write_schema
 from tests.support.site import ROOT, environment
 
 CATALOGUE = """
@@ -46,11 +47,40 @@ def test_the_models_and_the_migrations_agree(site, database):
 
 
 def test_every_list_of_columns_comes_from_the_models():
-    assert (ROOT / "notifyd/columns.py").read_text() == write_columns.source(), "run `make columns`"
+    assert (ROOT / "notifyd/columns.py").read_text() == write_columns.source(), "run `make generate`"
     assert (set(Content._fields), set(Columns.__annotations__)) == (set(columns.CONTENT), set(columns.WRITTEN))
     recorded = {"id", "status", "created_at", "handed_over_at", "finished_at", "message_id", "last_error", "attempts"}
     recorded |= {"recipient_status", "uncertain_attempts", "retry_of"}
     assert set(columns.ARCHIVED) - set(columns.WRITTEN) == recorded, "a new column needs its Use"
+
+
+def dump(postgres, url):
+    command = [postgres.binaries / "pg_dump", "--schema-only", "--schema=notifyd", url]
+    return re.sub(r"\\(un)?restrict .*", "", subprocess.check_output(command, text=True)).split()
+
+
+@pytest.mark.parametrize("start", ["base", "0001"])
+def test_the_shipped_sql_gives_what_the_migrations_give(empty_site, postgres, start):
+    script = empty_site.cli("migrate", "--sql").stdout
+    assert script == write_schema.source(), "run `make generate`"
+    if start != "base":
+        alembic(empty_site, "upgrade", start)
+    empty_site.sql(script)
+    empty_site.sql(script)
+    assert dump(postgres, empty_site.url) == dump(postgres, postgres.url("migrated"))
+    empty_site.sql("UPDATE notifyd.alembic_version SET version_num = '9999'")
+    with pytest.raises(psycopg.errors.RaiseException, match="newer than this script"):
+        empty_site.sql(script)
+
+
+def test_commands_that_use_no_relay_need_none_and_read_none_of_its_secrets(empty_site):
+    empty_site.configure(smtp={"username": "shop", "password_file": "missing"}, dkim=[{"private_key_file": "missing"}])
+    empty_site.cli("migrate")
+    assert "can't read" in empty_site.cli("check", expect=78).stdout
+    empty_site.config.write_text("")
+    empty_site.cli("migrate", "--database", empty_site.url)
+    empty_site.config.write_text(f'database.url = "{empty_site.url}"')
+    assert "due since" in empty_site.cli("show", empty_site.insert()).stdout
 
 
 def test_the_view_has_every_public_column(site):

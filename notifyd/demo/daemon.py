@@ -1,0 +1,54 @@
+"""The real daemon as a child process, with settings that reach nothing but the local inbox."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+
+class LocalDaemon(contextlib.ExitStack):
+    def __init__(self, settings: dict[str, Any]) -> None:
+        """The keys are dotted, as in TOML."""
+        super().__init__()
+        self._settings = {"mail.sender": "Demo <demo@example.com>"} | settings
+
+    def __enter__(self) -> Self:
+        self._config = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="notifyd-demo-")), "config.toml")
+        self._write_settings()
+        # The user's own NOTIFYD_ variables could point at a real relay.
+        environment = {name: value for name, value in os.environ.items() if not name.upper().startswith("NOTIFY")}
+        command = [sys.executable, "-P", "-m", "notifyd", "run", "--config", str(self._config)]
+        self._process = self.enter_context(
+            subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
+        )
+        self.callback(self.stop)
+        return self
+
+    def events(self) -> Iterator[dict[str, Any]]:
+        """Until it stops."""
+        return (json.loads(line) for line in self._process.stderr or [] if line.startswith("{"))
+
+    def add_settings(self, settings: dict[str, Any]) -> None:
+        """Only once it has started."""
+        if not settings.items() <= self._settings.items():
+            self._settings |= settings
+            self._write_settings()
+            self._process.send_signal(signal.SIGHUP)
+
+    def stop(self) -> None:
+        self._process.terminate()
+
+    def _write_settings(self) -> None:
+        lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in self._settings.items()]
+        self._config.write_text("".join(lines), encoding="utf-8")
+
+
+def relay_settings(table: str, port: int, name: str) -> dict[str, Any]:
+    relay = {"host": "127.0.0.1", "port": port, "security": "none", "name": name}
+    return {f"{table}.{key}": value for key, value in relay.items()}

@@ -1,0 +1,110 @@
+"""`notifyd dev`: the daemon and a local inbox, kept running for an application that is being written."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from pydantic import SecretStr
+
+from notifyd.config.values import DEFAULT_ROUTE, parse_route
+from notifyd.demo.daemon import LocalDaemon, relay_settings
+from notifyd.demo.inbox import inbox
+from notifyd.demo.postgres import DemoError, ThrowawayPostgres
+from notifyd.mail.content import InvalidMail
+from notifyd.mail.reading import read
+from notifyd.store import migrations, reports
+from notifyd.store.database import Database, DatabaseDown
+from notifyd.store.schema import stored_revision, wake_trigger_is_on
+
+_RELAY = "notifyd dev"
+_SHOWN_HEADERS = ("from", "to", "cc", "reply-to", "subject")
+_LOOK_FOR_ROUTES_EVERY = 0.5
+
+# The first release's tables have all of this too.
+_REAL_RELAY = f"""
+    SELECT relay FROM (
+        SELECT attempt ->> 'relay' AS relay FROM notifyd.messages, jsonb_array_elements(attempts) AS attempt
+        UNION ALL SELECT hand_over ->> 'relay' FROM notifyd.queue
+        UNION ALL SELECT relay FROM notifyd.outages
+    ) AS used WHERE NOT starts_with(relay, '{_RELAY}') LIMIT 1
+"""
+
+
+def develop(own_url: SecretStr | None, say: Callable[[str], None]) -> None:
+    """Until SIGINT, SIGTERM or SIGHUP. `say` may be given several lines."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    news: SimpleQueue[str | DemoError] = SimpleQueue()
+    with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as cleanup:
+        url = own_url.get_secret_value() if own_url else cleanup.enter_context(ThrowawayPostgres()).url()
+        database = Database(SecretStr(url))
+        wakes = _migrate_unless_real(database)
+        port = cleanup.enter_context(inbox(lambda recipients, data: news.put(_shown(recipients, data))))
+        settings = {"database.url": url, "processor.wake_on_insert": wakes, "processor.interval": "1s"}
+        settings |= {"retry.base_delay": "2s", "retry.max_delay": "10s", "processor.lease": "5s"}
+        daemon = cleanup.enter_context(LocalDaemon(settings | relay_settings("smtp", port, _RELAY)))
+        threading.Thread(target=_pass_on_events, args=(daemon, news), daemon=True).start()
+
+        _say_the_next(news, say, timeout=None)
+        say("Queue mail on your database." if own_url else f"Queue mail on: {url}")
+        say("It is shown here, and none leaves this machine. Ctrl-C stops" + ("." if own_url else ", and deletes all."))
+        while True:
+            with contextlib.suppress(Empty):
+                _say_the_next(news, say, timeout=_LOOK_FOR_ROUTES_EVERY)
+            if news.empty():
+                daemon.add_settings(_routes_in_use(database, port))
+
+
+def _migrate_unless_real(database: Database) -> bool:
+    """Returns whether an insert wakes the daemon, which stays as it was."""
+    is_new = stored_revision(database) is None
+    if not is_new and (relay := database.value(_REAL_RELAY, slow=True)):
+        raise DemoError(
+            f"real mail has been sent from this database, through {relay}."
+            " `notifyd dev` would take the mail that waits in it, and deliver none. Use another database"
+        )
+    wakes = is_new or wake_trigger_is_on(database)
+    migrations.migrate(database, wake_on_insert=wakes)
+    return wakes
+
+
+def _say_the_next(news: SimpleQueue[str | DemoError], say: Callable[[str], None], timeout: float | None) -> None:
+    if isinstance(item := news.get(timeout=timeout), DemoError):
+        raise item
+    say(item)
+
+
+def _routes_in_use(database: Database, port: int) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    with contextlib.suppress(DatabaseDown):  # which the daemon reports
+        for route in list(reports.queue_figures(database))[: reports.MAX_ROUTES_SHOWN]:
+            with contextlib.suppress(ValueError):
+                if parse_route(route) == route != DEFAULT_ROUTE:
+                    settings |= relay_settings(f'routes."{route}"', port, f"{_RELAY}: {route}")
+    return settings
+
+
+def _pass_on_events(daemon: LocalDaemon, news: SimpleQueue[str | DemoError]) -> None:
+    last_error = "see above"
+    for event in daemon.events():
+        if event["event"] == "daemon_started":
+            news.put("The daemon and a local inbox are running.")
+        elif event["event"] == "daemon_failed":
+            last_error = event["error"]
+        elif "error" in event:
+            news.put(f"\n{event['event']}{f' (row {row})' if (row := event.get('id')) else ''}: {event['error']}")
+    news.put(DemoError(f"the daemon stopped: {last_error}"))
+
+
+def _shown(recipients: list[str], data: bytes) -> str:
+    lines = ["", f"=== Mail for {', '.join(recipients)}"]
+    try:
+        mail = read(data)
+    except InvalidMail as error:
+        return "\n".join([*lines, str(error)])
+    lines += [f"{name}: {value}" for name, value in mail.headers if name.lower() in _SHOWN_HEADERS]
+    lines += [f"Attached: {each.summary()}" for each in mail.attachments]
+    return "\n".join([*lines, "", mail.text or mail.html or ""])

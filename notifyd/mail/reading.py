@@ -1,0 +1,65 @@
+"""A finished message as its reader sees it: the headers, a text, an HTML page and files."""
+
+from collections.abc import Iterator
+from email.message import Message
+from typing import NamedTuple
+
+from notifyd.addresses import decoded_words
+from notifyd.mail.content import Attachment
+from notifyd.mail.recoding import parsed
+from notifyd.mail.serialise import header_text
+
+
+class Reading(NamedTuple):
+    headers: list[tuple[str, str]]
+    text: str | None
+    html: str | None
+    attachments: list[Attachment]
+    """With the inline images, which have a `content_id`."""
+
+
+def read(data: bytes) -> Reading:
+    """Raises InvalidMail if the message has too many parts."""
+    message = parsed(data)
+    bodies: dict[str, list[str]] = {"text/plain": [], "text/html": []}
+    attachments = []
+    for part in _leaves(message):
+        if part.get_content_type() in bodies and part.get_content_disposition() != "attachment":
+            bodies[part.get_content_type()].append(_text(part))
+        else:
+            attachments.append(_attachment(part))
+    text, html = ("\n".join(each) if each else None for each in bodies.values())
+    headers = [(name, decoded_words(header_text(value))) for name, value in message.raw_items()]
+    return Reading(headers, text, html, attachments)
+
+
+def _leaves(part: Message) -> Iterator[Message]:
+    """Unlike `walk`, this leaves an attached mail whole."""
+    if part.get_content_maintype() == "multipart" and part.is_multipart():
+        for inner in _inner(part):
+            yield from _leaves(inner)
+    else:
+        yield part
+
+
+def _inner(part: Message) -> list[Message]:
+    return [each for each in part.get_payload() if isinstance(each, Message)]
+
+
+def _content(part: Message) -> bytes:
+    content = part.get_payload(decode=True)
+    return content if isinstance(content, bytes) else b"".join(each.as_bytes() for each in _inner(part))
+
+
+def _text(part: Message) -> str:
+    try:
+        text = _content(part).decode(part.get_content_charset("utf-8"), errors="replace")
+    except (LookupError, ValueError):  # no such charset
+        text = _content(part).decode(errors="replace")
+    return text.replace("\r\n", "\n")
+
+
+def _attachment(part: Message) -> Attachment:
+    name = decoded_words(header_text(part.get_filename() or "")) or part.get_content_type().replace("/", ".")
+    content_id = header_text(part.get("Content-ID", "")).strip("<>")
+    return Attachment(name, _content(part), part.get_content_type(), content_id or None)

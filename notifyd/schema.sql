@@ -1,0 +1,407 @@
+-- Makes notifyd's tables, or upgrades them to revision 0002. It is safe to repeat.
+-- Generated from notifyd's migrations, so don't edit it.
+DO $notifyd$
+DECLARE
+    found_revision text := '';
+    usual_lock_timeout text := current_setting('lock_timeout');
+    usual_statement_timeout text := current_setting('statement_timeout');
+BEGIN
+PERFORM pg_advisory_xact_lock(31084793213385060);
+IF current_setting('server_encoding') NOT IN ('UTF8', 'SQL_ASCII') THEN
+    RAISE EXCEPTION 'notifyd needs a database in UTF8';
+ELSIF to_regnamespace('notifyd') IS NULL THEN
+    CREATE SCHEMA notifyd;
+ELSIF to_regclass('notifyd.alembic_version') IS NOT NULL THEN
+    found_revision := coalesce((SELECT version_num FROM notifyd.alembic_version), '');
+END IF;
+
+IF found_revision = '' THEN
+
+CREATE TABLE IF NOT EXISTS notifyd.alembic_version (
+    version_num VARCHAR(32) NOT NULL,
+    CONSTRAINT alembic_version_pkc PRIMARY KEY (version_num)
+);
+
+-- Running upgrade  -> 0001
+
+CREATE TABLE notifyd.queue (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    status text NOT NULL DEFAULT 'incomplete',
+
+    recipient text NOT NULL,
+    cc text,
+    bcc text,
+    reply_to text,
+    sender text,
+    subject text,
+    body_text text,
+    body_html text,
+    headers jsonb,
+    attachments jsonb,
+    raw bytea,
+    retries_left integer NOT NULL DEFAULT 30,
+    priority smallint NOT NULL DEFAULT 0,
+    send_after timestamptz NOT NULL DEFAULT now(),
+    expires_at timestamptz,
+    idempotency_key text,
+    resend_if_uncertain boolean NOT NULL DEFAULT true,
+    metadata jsonb,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    handed_over_at timestamptz,
+    message_id text,
+    last_error text,
+    attempts jsonb NOT NULL DEFAULT '[]',
+    recipient_status jsonb NOT NULL DEFAULT '{}',
+    uncertain_attempts integer NOT NULL DEFAULT 0,
+    retry_of bigint
+,
+    finished_at timestamptz,
+    next_try_at timestamptz,
+    due_at timestamptz NOT NULL GENERATED ALWAYS AS (GREATEST(send_after, next_try_at)) STORED,
+    date_header text,
+    tries_spent integer NOT NULL DEFAULT 0,
+    abandoned_claims integer NOT NULL DEFAULT 0,
+    claim uuid,
+    hand_over jsonb,
+    CONSTRAINT queue_status_is_known CHECK (status IN ('incomplete', 'done', 'partial', 'rejected', 'expired', 'uncertain', 'cancelled', 'duplicate')),
+    CONSTRAINT queue_counts_are_not_negative
+        CHECK (LEAST(retries_left, uncertain_attempts, tries_spent, abandoned_claims) >= 0),
+    CONSTRAINT queue_history_has_its_shape
+        CHECK (jsonb_typeof(attempts) = 'array' AND jsonb_typeof(recipient_status) = 'object'
+               AND NOT recipient_status @? '$.* ? (!exists(@.status))'),
+    CONSTRAINT queue_hand_over_has_a_claim CHECK (hand_over IS NULL OR claim IS NOT NULL)
+) WITH (
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000,
+    autovacuum_analyze_scale_factor = 0.05, autovacuum_vacuum_cost_delay = 1, vacuum_truncate = false
+);
+
+-- Uncompressed, so that the stored size is the true size, and an oversized row is known unread.
+ALTER TABLE notifyd.queue ALTER headers SET STORAGE EXTERNAL, ALTER attachments SET STORAGE EXTERNAL;
+
+CREATE INDEX queue_due ON notifyd.queue (priority, due_at, id)
+    WHERE status = 'incomplete' AND retries_left > 0 AND claim IS NULL;
+CREATE INDEX queue_claimed ON notifyd.queue (claim) WHERE claim IS NOT NULL;
+CREATE INDEX queue_finished ON notifyd.queue (id) WHERE status <> 'incomplete' AND claim IS NULL;
+CREATE UNIQUE INDEX queue_idempotency_key ON notifyd.queue (idempotency_key);
+CREATE UNIQUE INDEX queue_retry_of ON notifyd.queue (retry_of) WHERE retry_of IS NOT NULL;
+
+CREATE FUNCTION notifyd.wake_processor() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    NOTIFY notifyd;
+    RETURN NULL;
+END $$;
+CREATE TRIGGER wake_processor AFTER INSERT ON notifyd.queue
+    FOR EACH STATEMENT EXECUTE FUNCTION notifyd.wake_processor();
+
+CREATE TABLE notifyd.audit (
+    id bigint PRIMARY KEY,
+    status text NOT NULL,
+
+    recipient text NOT NULL,
+    cc text,
+    bcc text,
+    reply_to text,
+    sender text,
+    subject text,
+    body_text text,
+    body_html text,
+    headers jsonb,
+    attachments jsonb,
+    raw bytea,
+    retries_left integer NOT NULL DEFAULT 30,
+    priority smallint NOT NULL DEFAULT 0,
+    send_after timestamptz NOT NULL DEFAULT now(),
+    expires_at timestamptz,
+    idempotency_key text,
+    resend_if_uncertain boolean NOT NULL DEFAULT true,
+    metadata jsonb,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    handed_over_at timestamptz,
+    message_id text,
+    last_error text,
+    attempts jsonb NOT NULL DEFAULT '[]',
+    recipient_status jsonb NOT NULL DEFAULT '{}',
+    uncertain_attempts integer NOT NULL DEFAULT 0,
+    retry_of bigint
+,
+    finished_at timestamptz NOT NULL DEFAULT now(),
+    archived_at timestamptz NOT NULL DEFAULT now(),
+    purged_at timestamptz,
+    CONSTRAINT audit_status_is_final CHECK (status IN ('done', 'partial', 'rejected', 'expired', 'uncertain', 'cancelled', 'duplicate'))
+);
+
+-- The words of the address columns. A rejected row may hold anything, and an index entry that is too long
+-- would stop the janitor: hence the cuts.
+CREATE FUNCTION notifyd.addressees(recipient text, cc text, bcc text) RETURNS text[]
+LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
+    SELECT string_to_array(
+        lower(translate(
+            substr(recipient, 1, 100000)
+                || coalesce(' ' || substr(cc, 1, 100000), '') || coalesce(' ' || substr(bcc, 1, 100000), ''),
+            E'<>,;()\t\r\n', '         '
+        )),
+        ' ', ''
+    )::varchar(254)[]::text[]
+$$;
+
+CREATE INDEX audit_finished ON notifyd.audit (finished_at) INCLUDE (status);
+CREATE INDEX audit_failed ON notifyd.audit (id) WHERE status <> 'done';
+CREATE INDEX audit_unpurged ON notifyd.audit (finished_at) WHERE purged_at IS NULL;
+CREATE INDEX audit_addressees ON notifyd.audit USING gin (notifyd.addressees(recipient, cc, bcc));
+CREATE INDEX audit_idempotency_key ON notifyd.audit (idempotency_key) WHERE idempotency_key IS NOT NULL;
+CREATE INDEX audit_retry_of ON notifyd.audit (retry_of) WHERE retry_of IS NOT NULL;
+
+CREATE VIEW notifyd.messages AS
+    SELECT id, status, recipient, cc, bcc, reply_to, sender, subject, body_text, body_html, headers, attachments, raw, retries_left, priority, send_after, expires_at, idempotency_key, resend_if_uncertain, metadata, created_at, handed_over_at, message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of, finished_at,
+           NULL::timestamptz AS archived_at, NULL::timestamptz AS purged_at
+    FROM notifyd.queue
+    UNION ALL
+    SELECT id, status, recipient, cc, bcc, reply_to, sender, subject, body_text, body_html, headers, attachments, raw, retries_left, priority, send_after, expires_at, idempotency_key, resend_if_uncertain, metadata, created_at, handed_over_at, message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of, finished_at, archived_at, purged_at FROM notifyd.audit;
+
+CREATE TABLE notifyd.leases (claim uuid PRIMARY KEY, ends_at timestamptz NOT NULL) WITH (
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000,
+    autovacuum_analyze_scale_factor = 0.05, autovacuum_vacuum_cost_delay = 1, vacuum_truncate = false
+);
+
+CREATE TABLE notifyd.outages (
+    relay text PRIMARY KEY,
+    reason text NOT NULL,
+    since timestamptz NOT NULL DEFAULT now(),
+    seen_at timestamptz NOT NULL DEFAULT now()
+);
+
+INSERT INTO notifyd.alembic_version (version_num) VALUES ('0001');
+
+found_revision := '0001';
+END IF;
+
+IF found_revision = '0001' THEN
+
+-- Running upgrade 0001 -> 0002
+
+SET LOCAL statement_timeout = 0;
+        SET LOCAL lock_timeout = 0;
+        -- This holds up no INSERT, and makes autovacuum give way.
+        LOCK TABLE notifyd.messages, notifyd.leases, notifyd.outages IN SHARE UPDATE EXCLUSIVE MODE;
+        SET LOCAL lock_timeout = '300ms';
+        DO $$
+        DECLARE
+            earlier text[];
+            holders text;
+        BEGIN
+            LOOP
+                BEGIN
+                    LOCK TABLE notifyd.messages, notifyd.leases, notifyd.outages IN ACCESS EXCLUSIVE MODE;
+                    RETURN;
+                EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+                    earlier := ARRAY(SELECT virtualtransaction FROM
+    pg_locks JOIN pg_class ON relation = oid
+    WHERE relnamespace = 'notifyd'::regnamespace AND granted AND pid IS DISTINCT FROM pg_backend_pid()
+        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+);
+                    PERFORM pg_sleep(0.7);
+                    SELECT string_agg(DISTINCT pid::text, ', ') INTO holders
+                    FROM
+    pg_locks JOIN pg_class ON relation = oid
+    WHERE relnamespace = 'notifyd'::regnamespace AND granted AND pid IS DISTINCT FROM pg_backend_pid()
+        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+ AND virtualtransaction = ANY(earlier);
+                    -- Writing to a client that has gone also ends this loop.
+                    RAISE WARNING 'waiting for %', coalesce('the open transaction of process ' || holders, 'a lock');
+                END;
+            END LOOP;
+        END $$;
+
+ALTER TABLE notifyd.queue ADD COLUMN IF NOT EXISTS route text, ADD COLUMN IF NOT EXISTS return_path text, ALTER recipient DROP NOT NULL;
+ALTER TABLE notifyd.audit ADD COLUMN IF NOT EXISTS route text, ADD COLUMN IF NOT EXISTS return_path text, ALTER recipient DROP NOT NULL;
+ALTER TABLE notifyd.leases ADD COLUMN IF NOT EXISTS revision text;
+ALTER TABLE notifyd.outages
+    ADD COLUMN IF NOT EXISTS route text NOT NULL DEFAULT 'default',
+    ADD COLUMN IF NOT EXISTS refuses_mail boolean NOT NULL DEFAULT false;
+
+-- Replaced and not dropped, which keeps its grants and the views that are built on it.
+CREATE OR REPLACE VIEW notifyd.messages AS
+    SELECT id, status,
+    recipient, cc, bcc, reply_to, sender, subject, body_text, body_html, headers, attachments, raw, retries_left,
+    priority, send_after, expires_at, idempotency_key, resend_if_uncertain, metadata, created_at, handed_over_at,
+    message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of
+, finished_at,
+           NULL::timestamptz AS archived_at, NULL::timestamptz AS purged_at, route, return_path
+    FROM notifyd.queue
+    UNION ALL
+    SELECT id, status,
+    recipient, cc, bcc, reply_to, sender, subject, body_text, body_html, headers, attachments, raw, retries_left,
+    priority, send_after, expires_at, idempotency_key, resend_if_uncertain, metadata, created_at, handed_over_at,
+    message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of
+, finished_at, archived_at, purged_at, route, return_path FROM notifyd.audit;
+
+CREATE TABLE IF NOT EXISTS notifyd.pauses (
+    route text PRIMARY KEY,
+    paused_at timestamptz NOT NULL DEFAULT now(),
+    resumed_at timestamptz
+);
+CREATE TABLE IF NOT EXISTS notifyd.daemons (
+    id uuid PRIMARY KEY,
+    routes text[] NOT NULL,
+    alive_until timestamptz NOT NULL
+);
+CREATE TABLE IF NOT EXISTS notifyd.usage (
+    relay text,
+    span integer,
+    ends_at timestamptz,
+    messages integer NOT NULL,
+    recipients integer NOT NULL,
+    PRIMARY KEY (relay, span, ends_at)
+);
+CREATE TABLE IF NOT EXISTS notifyd.reservations (
+    id uuid PRIMARY KEY,
+    relay text NOT NULL,
+    claim uuid NOT NULL,
+    recipients integer NOT NULL,
+    held_until timestamptz NOT NULL
+);
+CREATE TABLE IF NOT EXISTS notifyd.refusals (
+    row_id bigint PRIMARY KEY,
+    version text NOT NULL,
+    step text NOT NULL,
+    error text NOT NULL
+);
+CREATE TABLE IF NOT EXISTS notifyd.refresh_tokens (
+    id text PRIMARY KEY,
+    encrypted bytea NOT NULL
+);
+
+-- For a row that has a recipient this gives what it always gave, so its index stays valid.
+CREATE OR REPLACE FUNCTION notifyd.addressees(recipient text, cc text, bcc text) RETURNS text[]
+LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
+    SELECT string_to_array(
+        lower(translate(
+            coalesce(substr(recipient, 1, 100000), '')
+                || coalesce(' ' || substr(cc, 1, 100000), '') || coalesce(' ' || substr(bcc, 1, 100000), ''),
+            E'<>,;()\t\r\n', '         '
+        )),
+        ' ', ''
+    )::varchar(254)[]::text[]
+$$;
+
+-- 1e131000 is stored in a few bytes, and spelt out in 131,001.
+CREATE OR REPLACE FUNCTION notifyd.json_text(value jsonb) RETURNS text
+LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE AS $$
+BEGIN
+    IF EXISTS (
+        SELECT FROM jsonb_path_query(value, 'strict $.** ? (@.type() == "number")') AS number
+        WHERE length(number::text) > 100
+    ) THEN
+        RETURN '"long number"';
+    END IF;
+    RETURN value::text;
+END $$;
+
+CREATE OR REPLACE FUNCTION notifyd.free_key() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    unsent bigint;
+BEGIN
+    SELECT id INTO unsent FROM notifyd.queue
+    WHERE idempotency_key = NEW.idempotency_key
+        AND (status IN ('cancelled', 'rejected', 'expired')
+             OR status = 'incomplete' AND (retries_left = 0 OR expires_at <= now()))
+        AND hand_over IS NULL AND uncertain_attempts = 0 AND NOT recipient_status @? '$.*.status ? (@ == "sent")'
+    FOR UPDATE;
+    IF FOUND THEN
+        BEGIN
+            UPDATE notifyd.queue SET status = 'expired', last_error = concat_ws(
+                ': ', CASE WHEN expires_at <= now() THEN 'expires_at passed' ELSE 'no tries left' END, last_error
+            ) WHERE id = unsent AND status = 'incomplete';
+            WITH moved AS (DELETE FROM notifyd.queue WHERE id = unsent RETURNING *)
+            INSERT INTO notifyd.audit (id, status,
+    recipient, cc, bcc, reply_to, sender, subject, body_text, body_html, headers, attachments, raw, retries_left,
+    priority, send_after, expires_at, idempotency_key, resend_if_uncertain, metadata, created_at, handed_over_at,
+    message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of
+, route, return_path, finished_at)
+            SELECT id, status,
+    recipient, cc, bcc, reply_to, sender, subject, body_text, body_html, headers, attachments, raw, retries_left,
+    priority, send_after, expires_at, idempotency_key, resend_if_uncertain, metadata, created_at, handed_over_at,
+    message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of
+, route, return_path, coalesce(finished_at, now()) FROM moved;
+        EXCEPTION WHEN integrity_constraint_violation THEN
+            RAISE WARNING 'notifyd: row % keeps its idempotency_key: %', unsent, SQLERRM;
+        END;
+    END IF;
+    RETURN NEW;
+END $$;
+CREATE OR REPLACE TRIGGER free_key BEFORE INSERT ON notifyd.queue
+    FOR EACH ROW WHEN (NEW.idempotency_key IS NOT NULL AND NEW.retry_of IS NULL) EXECUTE FUNCTION notifyd.free_key();
+
+CREATE OR REPLACE FUNCTION notifyd.refuse_older_claim() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF NOT EXISTS (SELECT FROM notifyd.leases WHERE claim = NEW.claim) THEN
+        RAISE EXCEPTION 'this daemon is older than the schema: upgrade notifyd, and restart it';
+    END IF;
+    RETURN NEW;
+END $$;
+CREATE OR REPLACE TRIGGER refuse_older_claim BEFORE INSERT ON notifyd.leases
+    FOR EACH ROW WHEN (NEW.revision IS NULL) EXECUTE FUNCTION notifyd.refuse_older_claim();
+
+CREATE OR REPLACE FUNCTION notifyd.refuse_older_archiving() RETURNS trigger
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF EXISTS (SELECT FROM notifyd.audit WHERE id = OLD.id AND num_nonnulls(route, return_path) = 0) THEN
+        RAISE EXCEPTION 'this daemon is older than the schema: upgrade notifyd, and restart it';
+    END IF;
+    RETURN NULL;
+END $$;
+CREATE OR REPLACE TRIGGER refuse_older_archiving AFTER DELETE ON notifyd.queue FOR EACH ROW
+    WHEN (num_nonnulls(OLD.route, OLD.return_path) > 0
+          AND current_setting('notifyd.revision', true) IS DISTINCT FROM '0002')
+    EXECUTE FUNCTION notifyd.refuse_older_archiving();
+
+GRANT EXECUTE ON FUNCTION notifyd.json_text TO PUBLIC;
+GRANT SELECT ON notifyd.pauses, notifyd.daemons TO PUBLIC;
+REVOKE ALL ON FUNCTION notifyd.free_key, notifyd.refuse_older_claim, notifyd.refuse_older_archiving FROM PUBLIC;
+DO $$
+DECLARE
+    owner regrole := (SELECT relowner FROM pg_class WHERE oid = 'notifyd.queue'::regclass);
+    name text;
+    given record;
+BEGIN
+    FOREACH name IN ARRAY ARRAY['pauses', 'daemons', 'usage', 'reservations', 'refusals', 'refresh_tokens'] LOOP
+        FOR given IN
+            SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS grantee
+            FROM pg_class, aclexplode(relacl) WHERE oid = 'notifyd.outages'::regclass
+        LOOP
+            EXECUTE 'GRANT ' || given.privilege_type || ' ON notifyd.' || name || ' TO ' || given.grantee;
+        END LOOP;
+        EXECUTE 'ALTER TABLE notifyd.' || name || ' OWNER TO ' || owner::text;
+    END LOOP;
+    -- So that `check` can tell when the sequence is behind the ids in use.
+    FOR given IN
+        SELECT grantee::regrole::text AS grantee FROM pg_class, aclexplode(relacl)
+        WHERE oid = 'notifyd.audit'::regclass AND privilege_type = 'SELECT' AND grantee <> 0
+    LOOP
+        EXECUTE 'GRANT SELECT ON ' || pg_get_serial_sequence('notifyd.queue', 'id') || ' TO ' || given.grantee;
+    END LOOP;
+    FOREACH name IN ARRAY ARRAY['free_key', 'refuse_older_claim', 'refuse_older_archiving', 'json_text'] LOOP
+        EXECUTE 'ALTER FUNCTION notifyd.' || name || ' OWNER TO ' || owner::text;
+    END LOOP;
+END $$;
+
+CREATE INDEX  IF NOT EXISTS queue_due_by_route ON notifyd.queue ((coalesce(nullif(lower(btrim(substr(route, 1, 100))), ''), 'default')), priority, due_at, id) WHERE status = 'incomplete' AND retries_left > 0 AND claim IS NULL;
+
+CREATE INDEX  IF NOT EXISTS audit_message_id ON notifyd.audit (hashtextextended(message_id, 0)) WHERE message_id IS NOT NULL;
+
+CREATE INDEX  IF NOT EXISTS audit_metadata ON notifyd.audit USING gin (metadata jsonb_path_ops) WHERE metadata IS NOT NULL;
+
+DROP INDEX  IF EXISTS notifyd.queue_due;
+
+UPDATE notifyd.alembic_version SET version_num='0002' WHERE notifyd.alembic_version.version_num = '0001';
+
+found_revision := '0002';
+END IF;
+
+IF found_revision <> '0002' THEN
+    RAISE EXCEPTION 'the schema notifyd is at revision %, which is newer than this script', found_revision;
+END IF;
+PERFORM set_config('lock_timeout', usual_lock_timeout, true);
+PERFORM set_config('statement_timeout', usual_statement_timeout, true);
+END $notifyd$;

@@ -1,0 +1,129 @@
+"""Running statements on whatever connection the application has. It never commits.
+
+A connection is known by the names of its classes, so that no library is imported unless the application passed it.
+"""
+
+import re
+from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+Runner = TypeVar("Runner")
+Rows = Sequence[Sequence[Any]]
+Steps = Generator[tuple[str, Sequence[Any]], Rows, Result]
+"""Yields statements with their values, and is sent each one's rows. $1, $2 and so on come once each, and in order."""
+
+_PLACEHOLDER = re.compile(r"\$(\d+)")
+
+
+def run(connection: Any, steps: Steps[Result]) -> Result:
+    execute = _runner(connection, _SYNC, "psycopg 2 or 3, SQLAlchemy or Django; enqueue_async takes the async ones")
+    try:
+        statement = next(steps)
+        while True:
+            statement = steps.send(execute(connection, *statement))
+    except StopIteration as end:
+        result: Result = end.value
+        return result
+
+
+async def run_async(connection: Any, steps: Steps[Result]) -> Result:
+    execute = _runner(connection, _ASYNC, "asyncpg or Django, or an async one of psycopg or SQLAlchemy")
+    try:
+        statement = next(steps)
+        while True:
+            statement = steps.send(await execute(connection, *statement))
+    except StopIteration as end:
+        result: Result = end.value
+        return result
+
+
+def _runner(connection: object, runners: Mapping[str, Runner], expected: str) -> Runner:
+    for kind in type(connection).__mro__:
+        if runner := runners.get(f"{kind.__module__.partition('.')[0]}.{kind.__name__}"):
+            return runner
+    raise TypeError(f"got {type(connection).__name__}, and needs a connection or session of {expected}")
+
+
+def _with_percents(sql: str) -> str:
+    return _PLACEHOLDER.sub("%s", sql.replace("%", "%%"))
+
+
+def _on_cursor(cursor: Any, sql: str, values: Sequence[Any]) -> Rows:
+    with cursor:
+        cursor.execute(_with_percents(sql), values) if values else cursor.execute(sql)
+        return list(cursor.fetchall()) if cursor.description else []
+
+
+def _on_psycopg(connection: Any, sql: str, values: Sequence[Any]) -> Rows:
+    from psycopg import Cursor, rows
+
+    return _on_cursor(Cursor(connection, row_factory=rows.tuple_row), sql, values)
+
+
+def _on_psycopg2(connection: Any, sql: str, values: Sequence[Any]) -> Rows:
+    from psycopg2.extensions import cursor
+
+    return _on_cursor(connection.cursor(cursor_factory=cursor), sql, values)
+
+
+def _on_django(connection: Any, sql: str, values: Sequence[Any]) -> Rows:
+    return _on_cursor(connection.cursor(), sql, values)
+
+
+def _on_sqlalchemy(connection: Any, sql: str, values: Sequence[Any]) -> Rows:
+    return _rows_of(connection.execute(*_for_sqlalchemy(sql, values)))
+
+
+def _for_sqlalchemy(sql: str, values: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+    from sqlalchemy import text
+
+    named = _PLACEHOLDER.sub(r":p\1", sql.replace(":", r"\:"))
+    return text(named), {f"p{number}": value for number, value in enumerate(values, 1)}
+
+
+def _rows_of(result: Any) -> Rows:
+    return list(result) if result.returns_rows else []
+
+
+async def _on_async_psycopg(connection: Any, sql: str, values: Sequence[Any]) -> Rows:
+    from psycopg import AsyncCursor, rows
+
+    async with AsyncCursor(connection, row_factory=rows.tuple_row) as cursor:
+        await (cursor.execute(_with_percents(sql), values) if values else cursor.execute(sql))
+        return await cursor.fetchall() if cursor.description else []
+
+
+async def _on_asyncpg(connection: Any, sql: str, values: Sequence[Any]) -> Rows:
+    return list(await connection.fetch(sql, *values))
+
+
+async def _on_async_django(connection: Any, sql: str, values: Sequence[Any]) -> Rows:
+    """In the thread, and so on the connection, that Django's own async queries use."""
+    from asgiref.sync import sync_to_async
+    from django.db import connections
+
+    alias = connection.alias
+    return await sync_to_async(lambda: _on_django(connections[alias], sql, values))()
+
+
+async def _on_async_sqlalchemy(connection: Any, sql: str, values: Sequence[Any]) -> Rows:
+    return _rows_of(await connection.execute(*_for_sqlalchemy(sql, values)))
+
+
+_DJANGO = ("django.ConnectionProxy", "django.BaseDatabaseWrapper")
+_SYNC: dict[str, Callable[..., Rows]] = {
+    "psycopg.Connection": _on_psycopg,
+    "psycopg2.connection": _on_psycopg2,
+    **dict.fromkeys(_DJANGO, _on_django),
+    **{f"sqlalchemy.{name}": _on_sqlalchemy for name in ("Connection", "Session", "scoped_session")},
+}
+_ASYNC: dict[str, Callable[..., Awaitable[Rows]]] = {
+    "psycopg.AsyncConnection": _on_async_psycopg,
+    **dict.fromkeys(("asyncpg.Connection", "asyncpg.PoolConnectionProxy"), _on_asyncpg),
+    **dict.fromkeys(_DJANGO, _on_async_django),
+    **{
+        f"sqlalchemy.{name}": _on_async_sqlalchemy
+        for name in ("AsyncConnection", "AsyncSession", "async_scoped_session")
+    },
+}
