@@ -11,7 +11,7 @@ SECTIONS = {
         *(comparison.rates, comparison.kills),
         *(scale.latency, scale.urgent, scale.large_queues, scale.janitor),
         *(scale.commands, scale.memory, scale.idle, scale.two_daemons),
-        *(operations.routes, operations.repairs, operations.upgrade, operations.client),
+        *(operations.routes, operations.repairs, operations.upgrade, operations.client, operations.digests),
     )
 }
 

@@ -9,7 +9,7 @@ from sqlalchemy import NullPool, create_engine
 from benchmarks import workload
 from benchmarks.scale import MILLION, SEARCHABLE, SENT, Results
 from benchmarks.sink import Sink
-from benchmarks.systems import ROOT, Notifyd
+from benchmarks.systems import ROOT, Notifyd, peak_megabytes
 from notifyd import enqueue_many
 from notifyd.demo.postgres import ThrowawayPostgres, free_port
 
@@ -80,3 +80,22 @@ def client(postgres: ThrowawayPostgres) -> Results:
                 began = time.monotonic()
                 enqueue_many(connection, mails)
                 yield f"enqueue_many of 3,000 mails, through {name}", f"{time.monotonic() - began:.1f} s"
+
+
+def digests(postgres: ThrowawayPostgres) -> Results:
+    for name, rows, groups in (("100,000 rows in one group", BACKLOG, 1), ("10,000 groups of three", 30_000, 10_000)):
+        with Sink() as sink, Sink() as bulk, Notifyd(postgres, sink) as notifyd:
+            route = {"HOST": "127.0.0.1", "PORT": str(bulk.port), "SECURITY": "none"}
+            notifyd.environment |= {f"NOTIFYD_ROUTES__BULK__{key}": value for key, value in route.items()}
+            with notifyd.idle() as daemon:
+                notifyd.insert(
+                    rows, recipient=f"'user' || mod(n, {groups}) || '@example.com'", digest_key="'k'", route="'bulk'"
+                )
+                began, waits = time.monotonic(), []
+                while len(bulk.arrivals) < groups:
+                    waits.append(_seconds_to_send_one(notifyd, sink))
+                other = f"other mail took {1000 * max(waits):.0f} ms at most"
+                yield (
+                    f"digests: {name}",
+                    f"sent in {time.monotonic() - began:.0f} s and {peak_megabytes(daemon):.0f} MB; {other}",
+                )

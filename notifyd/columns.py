@@ -16,6 +16,11 @@ WRITTEN = {
     "body_html": "text",
     "attachments": "jsonb",
     "raw": "bytea",
+    "template": "text",
+    "data": "jsonb",
+    "locale": "text",
+    "digest_key": "text",
+    "category": "text",
     "retries_left": "integer",
     "send_after": "timestamp with time zone",
     "expires_at": "timestamp with time zone",
@@ -40,6 +45,11 @@ CONTENT = (
     "body_html",
     "attachments",
     "raw",
+    "template",
+    "data",
+    "locale",
+    "digest_key",
+    "category",
 )
 """What the mail is built from."""
 
@@ -48,6 +58,7 @@ PURGED = (
     "body_html",
     "attachments",
     "raw",
+    "data",
 )
 """What janitor.body_retention empties."""
 
@@ -64,6 +75,11 @@ COPIED = (
     "body_html",
     "attachments",
     "raw",
+    "template",
+    "data",
+    "locale",
+    "digest_key",
+    "category",
     "route",
     "priority",
     "idempotency_key",
@@ -88,6 +104,11 @@ ARCHIVED = (
     "body_html",
     "attachments",
     "raw",
+    "template",
+    "data",
+    "locale",
+    "digest_key",
+    "category",
     "retries_left",
     "send_after",
     "expires_at",
@@ -104,5 +125,6 @@ ARCHIVED = (
     "recipient_status",
     "uncertain_attempts",
     "retry_of",
+    "merged_into",
 )
 """What the janitor moves to the audit table."""

@@ -20,6 +20,8 @@ class Filter:
     """A row counts by when it finished, or while it hasn't, by when it was created."""
     until: Moment | None = None
     route: str | None = None
+    category: str | None = None
+    template: str | None = None
     key: str | None = None
     message_id: str | None = None
     subject: str | None = None

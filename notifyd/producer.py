@@ -26,7 +26,7 @@ Addresses = str | Address | Sequence[str | Address]
 # The daemon's settings aren't known here, so this checks against the most that any of them allow.
 _CHECKER = Composer(sender=Mailbox("", "sender@example.com"), max_size=250_000_000)
 _ADDRESS_HEADERS = {"recipient": "To", "cc": "Cc", "bcc": "Bcc"}
-_NOT_WITH_RAW = ("reply_to", "body_text", "body_html", "headers", "attachments")
+_NOT_WITH_RAW = ("reply_to", "body_text", "body_html", "headers", "attachments", "template")
 _RANGES = {"retries_left": range(2**31), "priority": range(-(2**15), 2**15)}
 
 
@@ -45,6 +45,11 @@ class Columns(TypedDict, total=False):
     headers: Mapping[str, str | float | Sequence[str | float] | None] | None
     attachments: Sequence[Attachment | Mapping[str, Any]] | None
     raw: bytes | Message | None
+    template: str | None
+    data: Mapping[str, Any] | None
+    locale: str | None
+    digest_key: str | UUID | None
+    category: str | None
     retries_left: int | None
     route: str | None
     priority: int | None
@@ -128,7 +133,7 @@ def _stored_form(name: str, value: Any) -> Any:
             return ", ".join(_stored_form(name, each) for each in value)
         case "attachments", list() | tuple():
             return _json(name, [_attachment(each) for each in value])
-        case "headers", Mapping():
+        case (("headers" | "data"), Mapping()):
             return _json(name, dict(value))
         case "metadata", _:
             return _json(name, value)
@@ -144,7 +149,7 @@ def _stored_form(name: str, value: Any) -> Any:
             if value.utcoffset() is None:
                 raise InvalidMail(f"{name}: needs a time zone, as datetime.now(UTC) has")
             return value
-        case "idempotency_key", UUID():
+        case (("idempotency_key" | "digest_key"), UUID()):
             return str(value)
         case _, str() if WRITTEN[name] == "text":
             return _text(name, value)

@@ -63,6 +63,7 @@ class Repairs:
         stored = self._read(others)
         rows = {row.id: row if row.archived else concluded(row) for row in stored.values()}
         obstacles = statements.obstacles_to_copying(self._database, others)
+        obstacles |= self._merged(rows, "retry")
         finished = []
         for row_id in others:
             if result := self._result_without_a_copy(row_id, rows.get(row_id), obstacles.get(row_id)):
@@ -105,13 +106,22 @@ class Repairs:
     def _read(self, ids: list[int]) -> dict[int, Row]:
         return states.read(self._database, ids, max_age=self._max_age) if ids else {}
 
+    def _merged(self, rows: dict[int, Row], verb: str) -> dict[int, str]:
+        digests = statements.digests_of(
+            self._database, [row.id for row in rows.values() if row.status is Status.MERGED]
+        )
+        return {row_id: f"it was merged into a digest, so {verb} row {digest}" for row_id, digest in digests.items()}
+
     def _cancel(self, ids: list[int], results: dict[int, Result]) -> None:
         """Adds to `results`, but for the rows that changed meanwhile or are locked."""
         rows = self._read(ids)
+        merged = self._merged(rows, "cancel")
         waiting = []
         for row_id in ids:
             if not (row := rows.get(row_id)):
                 results[row_id] = Result(row_id, "refused", "no such row")
+            elif row_id in merged:
+                results[row_id] = Result(row_id, "refused", merged[row_id])
             elif row.status is Status.CANCELLED:
                 results[row_id] = _cancelled(row, "was cancelled already")
             elif row.status is not Status.INCOMPLETE:

@@ -17,6 +17,7 @@ class Status(StrEnum):
     UNCERTAIN = "uncertain"
     CANCELLED = "cancelled"
     DUPLICATE = "duplicate"
+    MERGED = "merged"
 
 
 class Fault(TypedDict, total=False):
@@ -76,6 +77,8 @@ class Row(NamedTuple):
     overdue: str | None = None
     """Why it is too late to send, if it is."""
     archived: bool = False
+    rendering: dict[str, str] | None = None
+    """The subject and bodies from a template, to be stored with this state. Never read back."""
 
     def owed(self) -> list[str]:
         """The addresses that may still be tried."""

@@ -212,8 +212,14 @@ SET LOCAL statement_timeout = 0;
             END LOOP;
         END $$;
 
-ALTER TABLE notifyd.queue ADD COLUMN IF NOT EXISTS route text, ADD COLUMN IF NOT EXISTS return_path text, ALTER recipient DROP NOT NULL;
-ALTER TABLE notifyd.audit ADD COLUMN IF NOT EXISTS route text, ADD COLUMN IF NOT EXISTS return_path text, ALTER recipient DROP NOT NULL;
+ALTER TABLE notifyd.queue ADD COLUMN IF NOT EXISTS route text, ADD COLUMN IF NOT EXISTS return_path text, ADD COLUMN IF NOT EXISTS template text, ADD COLUMN IF NOT EXISTS locale text, ADD COLUMN IF NOT EXISTS digest_key text, ADD COLUMN IF NOT EXISTS category text, ADD COLUMN IF NOT EXISTS data jsonb, ADD COLUMN IF NOT EXISTS merged_into bigint, ALTER recipient DROP NOT NULL,
+    ADD COLUMN IF NOT EXISTS digest_lead bigint,
+    DROP CONSTRAINT queue_status_is_known,
+    ADD CONSTRAINT queue_status_is_known CHECK (status IN ('incomplete', 'done', 'partial', 'rejected', 'expired', 'uncertain', 'cancelled', 'duplicate', 'merged')) NOT VALID;
+ALTER TABLE notifyd.queue ALTER data SET STORAGE EXTERNAL;
+ALTER TABLE notifyd.audit ADD COLUMN IF NOT EXISTS route text, ADD COLUMN IF NOT EXISTS return_path text, ADD COLUMN IF NOT EXISTS template text, ADD COLUMN IF NOT EXISTS locale text, ADD COLUMN IF NOT EXISTS digest_key text, ADD COLUMN IF NOT EXISTS category text, ADD COLUMN IF NOT EXISTS data jsonb, ADD COLUMN IF NOT EXISTS merged_into bigint, ALTER recipient DROP NOT NULL,
+    DROP CONSTRAINT audit_status_is_final,
+    ADD CONSTRAINT audit_status_is_final CHECK (status IN ('done', 'partial', 'rejected', 'expired', 'uncertain', 'cancelled', 'duplicate', 'merged')) NOT VALID;
 ALTER TABLE notifyd.leases ADD COLUMN IF NOT EXISTS revision text;
 ALTER TABLE notifyd.outages
     ADD COLUMN IF NOT EXISTS route text NOT NULL DEFAULT 'default',
@@ -226,14 +232,14 @@ CREATE OR REPLACE VIEW notifyd.messages AS
     priority, send_after, expires_at, idempotency_key, resend_if_uncertain, metadata, created_at, handed_over_at,
     message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of
 , finished_at,
-           NULL::timestamptz AS archived_at, NULL::timestamptz AS purged_at, route, return_path
+           NULL::timestamptz AS archived_at, NULL::timestamptz AS purged_at, route, return_path, template, locale, digest_key, category, data, merged_into
     FROM notifyd.queue
     UNION ALL
     SELECT id, status,
     recipient, cc, bcc, reply_to, sender, subject, body_text, body_html, headers, attachments, raw, retries_left,
     priority, send_after, expires_at, idempotency_key, resend_if_uncertain, metadata, created_at, handed_over_at,
     message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of
-, finished_at, archived_at, purged_at, route, return_path FROM notifyd.audit;
+, finished_at, archived_at, purged_at, route, return_path, template, locale, digest_key, category, data, merged_into FROM notifyd.audit;
 
 CREATE TABLE IF NOT EXISTS notifyd.pauses (
     route text PRIMARY KEY,
@@ -318,12 +324,12 @@ BEGIN
     recipient, cc, bcc, reply_to, sender, subject, body_text, body_html, headers, attachments, raw, retries_left,
     priority, send_after, expires_at, idempotency_key, resend_if_uncertain, metadata, created_at, handed_over_at,
     message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of
-, route, return_path, finished_at)
+, route, return_path, template, locale, digest_key, category, data, merged_into, finished_at)
             SELECT id, status,
     recipient, cc, bcc, reply_to, sender, subject, body_text, body_html, headers, attachments, raw, retries_left,
     priority, send_after, expires_at, idempotency_key, resend_if_uncertain, metadata, created_at, handed_over_at,
     message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of
-, route, return_path, coalesce(finished_at, now()) FROM moved;
+, route, return_path, template, locale, digest_key, category, data, merged_into, coalesce(finished_at, now()) FROM moved;
         EXCEPTION WHEN integrity_constraint_violation THEN
             RAISE WARNING 'notifyd: row % keeps its idempotency_key: %', unsent, SQLERRM;
         END;
@@ -346,13 +352,13 @@ CREATE OR REPLACE TRIGGER refuse_older_claim BEFORE INSERT ON notifyd.leases
 CREATE OR REPLACE FUNCTION notifyd.refuse_older_archiving() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    IF EXISTS (SELECT FROM notifyd.audit WHERE id = OLD.id AND num_nonnulls(route, return_path) = 0) THEN
+    IF EXISTS (SELECT FROM notifyd.audit WHERE id = OLD.id AND num_nonnulls(route, return_path, template, locale, digest_key, category, data, merged_into) = 0) THEN
         RAISE EXCEPTION 'this daemon is older than the schema: upgrade notifyd, and restart it';
     END IF;
     RETURN NULL;
 END $$;
 CREATE OR REPLACE TRIGGER refuse_older_archiving AFTER DELETE ON notifyd.queue FOR EACH ROW
-    WHEN (num_nonnulls(OLD.route, OLD.return_path) > 0
+    WHEN (num_nonnulls(OLD.route, OLD.return_path, OLD.template, OLD.locale, OLD.digest_key, OLD.category, OLD.data, OLD.merged_into) > 0
           AND current_setting('notifyd.revision', true) IS DISTINCT FROM '0002')
     EXECUTE FUNCTION notifyd.refuse_older_archiving();
 
@@ -386,13 +392,25 @@ BEGIN
     END LOOP;
 END $$;
 
-CREATE INDEX  IF NOT EXISTS queue_due_by_route ON notifyd.queue ((coalesce(nullif(lower(btrim(substr(route, 1, 100))), ''), 'default')), priority, due_at, id) WHERE status = 'incomplete' AND retries_left > 0 AND claim IS NULL;
+CREATE INDEX  IF NOT EXISTS queue_due_by_route ON notifyd.queue ((coalesce(nullif(lower(btrim(substr(route, 1, 100))), ''), 'default')), priority, due_at, id) WHERE status = 'incomplete' AND retries_left > 0 AND claim IS NULL AND (digest_key IS NULL OR digest_lead IS NOT NULL);
+
+CREATE INDEX  IF NOT EXISTS queue_digests_due ON notifyd.queue ((coalesce(nullif(lower(btrim(substr(route, 1, 100))), ''), 'default')), due_at) WHERE status = 'incomplete' AND retries_left > 0 AND claim IS NULL AND digest_key IS NOT NULL AND digest_lead IS NULL;
+
+CREATE INDEX  IF NOT EXISTS queue_digest_groups ON notifyd.queue (hashtextextended(digest_key || lower((btrim(coalesce(recipient, '')) || btrim(coalesce(cc, ''))) || btrim(coalesce(bcc, ''))), 0)) WHERE status = 'incomplete' AND retries_left > 0 AND claim IS NULL AND digest_key IS NOT NULL AND digest_lead IS NULL;
+
+CREATE INDEX  IF NOT EXISTS queue_merged_into ON notifyd.queue (merged_into) WHERE merged_into IS NOT NULL;
+
+CREATE INDEX  IF NOT EXISTS audit_merged_into ON notifyd.audit (merged_into) WHERE merged_into IS NOT NULL;
 
 CREATE INDEX  IF NOT EXISTS audit_message_id ON notifyd.audit (hashtextextended(message_id, 0)) WHERE message_id IS NOT NULL;
 
 CREATE INDEX  IF NOT EXISTS audit_metadata ON notifyd.audit USING gin (metadata jsonb_path_ops) WHERE metadata IS NOT NULL;
 
 DROP INDEX  IF EXISTS notifyd.queue_due;
+
+ALTER TABLE notifyd.queue VALIDATE CONSTRAINT queue_status_is_known;
+
+ALTER TABLE notifyd.audit VALIDATE CONSTRAINT audit_status_is_final;
 
 UPDATE notifyd.alembic_version SET version_num='0002' WHERE notifyd.alembic_version.version_num = '0001';
 

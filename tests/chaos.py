@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -30,7 +31,7 @@ class Chaos:
     def __init__(self, site, postgres, proxy, relay, seed):
         self.site, self.postgres, self.proxy, self.relay = site, postgres, proxy, relay
         self.chance = random.Random(seed)
-        self.owed, self.cancelled = set(), set()
+        self.owed, self.items, self.cancelled = set(), set(), set()
         self.refusal = None
         self.mishaps = 0
         relay.script = self.answer
@@ -47,7 +48,10 @@ class Chaos:
         return None
 
     def insert(self, numbers):
-        """A tenth of the mails go at most once, a seventh have three recipients, and a third have a key."""
+        """A tenth of the mails go at most once, a seventh have three recipients, and a third have a key.
+
+        Beside every fourth there is an item for a digest.
+        """
         self.site.sql(
             """
             INSERT INTO notifyd.queue (recipient, cc, subject, body_text, resend_if_uncertain, idempotency_key)
@@ -58,6 +62,16 @@ class Chaos:
             """,
             numbers,
         )
+        self.site.sql(
+            """
+            INSERT INTO notifyd.queue (recipient, subject, body_text, digest_key, send_after, idempotency_key)
+            SELECT format('reader%%s@example.com', n %% 23), 'News', 'item' || n, 'news',
+                now() + random() * interval '2 s', 'item' || n
+            FROM unnest(%s::int[]) AS n WHERE n %% 4 = 0 ON CONFLICT DO NOTHING
+            """,
+            numbers,
+        )
+        self.items |= {f"item{n}" for n in numbers if n % 4 == 0}
         self.owed |= {f"user{n}@example.com" for n in numbers} | {f"cc{n}@example.com" for n in numbers if n % 7 == 0}
 
     def outlast_a_lease(self):
@@ -108,6 +122,12 @@ class Chaos:
         )
         self.cancelled |= {row.id for row in cancelled}
 
+    def cancel_digest_items(self):
+        self.site.sql(
+            "UPDATE notifyd.queue SET status = 'cancelled' WHERE id IN (SELECT id FROM notifyd.queue"
+            " WHERE digest_key IS NOT NULL AND status = 'incomplete' LIMIT 10 FOR UPDATE SKIP LOCKED)"
+        )
+
     def lock_claimed_rows(self):
         with self.site.transaction("SELECT FROM notifyd.queue WHERE claim IS NOT NULL FOR UPDATE SKIP LOCKED"):
             self.outlast_a_lease()
@@ -118,6 +138,7 @@ class Chaos:
             *[self.kill_a_daemon] * 4,
             *(self.restart_a_daemon, self.freeze_a_daemon, self.crash_the_database, self.silence_the_database),
             *(self.stop_the_relay, self.exhaust_the_quota, self.cancel_claimed_rows, self.lock_claimed_rows),
+            self.cancel_digest_items,
         ]
         used, to_come = Counter(), []
         for first in range(0, mails, WAVE):
@@ -159,9 +180,30 @@ class Chaos:
                 seen["never sent: at most once, uncertain"] += 1
             else:
                 broken["lost"] += 1
+        self.judge_digests(rows, seen, broken)
         seen["rows marked in uncertain_attempts"] = sum(row.uncertain_attempts > 0 for row in rows)
         broken["tracebacks in the logs"] = sum(each.log.read_text().count('"traceback"') for each in self.site.daemons)
         return seen, broken
+
+    def judge_digests(self, rows, seen, broken):
+        by_id, carriers = {row.id: row for row in rows}, defaultdict(Counter)
+        for mail in self.relay.mails:
+            for item in re.findall(r"(?m)^item\d+", mail.data.decode()):
+                carriers[item][mail.header("Message-ID")] += 1
+        broken["lost"] += len(self.items - {row.body_text for row in rows if row.digest_key})
+        live = {row.body_text for row in rows if row.digest_key and row.status != "cancelled"}
+        for row in (row for row in rows if row.digest_key):
+            carrier, mails = by_id[row.merged_into or row.id], carriers[row.body_text]
+            if row.status == "cancelled":
+                seen["never sent: cancelled"] += 1
+                broken["misreported"] += bool(mails) and row.body_text not in live  # a cancelled key is free again
+            elif not mails:
+                broken["lost"] += carrier.status != "uncertain" or row.merged_into is not None
+            else:
+                seen["merged into digests"] += row.status == "merged"
+                broken["unmarked"] += (
+                    list(mails) != [carrier.message_id] or mails.total() > carrier.uncertain_attempts + 1
+                )
 
 
 def main():

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from notifyd.cli import check, overview, pausing, repair, send, service, show
+from notifyd.cli import check, overview, pausing, repair, send, service, show, templates
 from notifyd.cli.common import FAILED, MISCONFIGURED, Failure, complain
 from notifyd.config.loading import SettingsError
 from notifyd.store.database import DatabaseError
@@ -26,6 +26,11 @@ app.command("retry")(repair.retry)
 app.command("cancel")(repair.cancel)
 app.command("pause")(pausing.pause)
 app.command("resume")(pausing.resume)
+
+_templates = typer.Typer(no_args_is_help=True, help="Try the templates, with no database.")
+_templates.command("check")(templates.check)
+_templates.command("preview")(templates.preview)
+app.add_typer(_templates, name="templates")
 
 
 def _print_version(wanted: bool) -> None:

@@ -53,6 +53,7 @@ def _findings(config: Path | None) -> Iterator[Finding]:
         yield Finding("settings", False, str(error))
         return
     yield Finding("settings", True, str(settings_path(config)))
+    yield from _template_findings(settings)
     database = Database(settings.database.url, timeout=10)
     yield from _database_findings(settings, database)
     outages: dict[str, Report] = {}
@@ -64,6 +65,19 @@ def _findings(config: Path | None) -> Iterator[Finding]:
         for relay in route.relays:
             ok, detail = _try_relay(relay, database, outages.get(relay.name))
             yield Finding(f"relay {relay.name}", ok, f"route {name}: {detail}" if settings.routes else detail)
+
+
+def _template_findings(settings: Settings) -> Iterator[Finding]:
+    if not settings.templates.path:
+        return
+    from notifyd.templates.checking import trials
+    from notifyd.templates.rendering import Templates
+
+    results = dict(trials(Templates(settings.templates.path, settings.templates.locale)))
+    errors = dict.fromkeys(filter(None, results.values()))
+    yield from (Finding("templates", False, error) for error in errors)
+    if not errors:
+        yield Finding("templates", True, f"{len(results)} files and examples in {settings.templates.path}")
 
 
 def _database_findings(settings: Settings, database: Database) -> Iterator[Finding]:

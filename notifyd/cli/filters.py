@@ -84,6 +84,8 @@ def _filter(
         str | None, typer.Option(metavar="WHEN", help="The same, but before. A date includes that day.")
     ] = None,
     route: Annotated[str | None, typer.Option(parser=_trimmed, metavar="NAME", help="On this route.")] = None,
+    category: Annotated[str | None, typer.Option(parser=_trimmed, metavar="NAME", help="In this category.")] = None,
+    template: Annotated[str | None, typer.Option(parser=_trimmed, metavar="NAME", help="From this template.")] = None,
     key: Annotated[
         str | None, typer.Option("--key", parser=_text, metavar="KEY", help="With this idempotency_key.")
     ] = None,
@@ -103,6 +105,8 @@ def _filter(
         since=_moment(since, "--since"),
         until=_moment(until, "--until", days_later=1),
         route=route and route.lower(),
+        category=category,
+        template=template,
         key=key,
         message_id=message_id,
         subject=subject,

@@ -25,6 +25,11 @@ def block(text: str) -> None:
     lines(re.split(r"\r?\n", text.expandtabs()))
 
 
+def file(data: bytes) -> None:
+    """Byte for byte, but for a terminal."""
+    block(data.decode(errors="backslashreplace")) if sys.stdout.isatty() else _write(data)
+
+
 def as_json(value: object) -> None:
     _write(json.dumps(value, indent=2) + "\n")
 
@@ -68,11 +73,10 @@ def _rich_table(cells: list[list[str]], header: Sequence[str]) -> str:
     return captured.get()
 
 
-def _write(text: str) -> None:
-    encoding = sys.stdout.encoding
+def _write(text: str | bytes) -> None:
     try:
-        sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        sys.stdout.flush()
+        sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace") if isinstance(text, str) else text)
+        sys.stdout.buffer.flush()
     except OSError as error:
         # Else Python tries again on the way out, and prints a traceback.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,9 +1,11 @@
 """send: queue one mail from the shell."""
 
+import json as jsonlib
 import sys
 import time
+from decimal import Decimal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -21,15 +23,20 @@ from notifyd.store.database import SLOW_STATEMENT_TIMEOUT, Database
 
 def send(
     to: Annotated[list[str], typer.Option(metavar="ADDRESS", help="A recipient. May be repeated.")],
-    subject: Annotated[str, typer.Option(help="The subject.")],
+    subject: Annotated[str | None, typer.Option(help="Required, unless there is a template.")] = None,
     body: Annotated[str | None, typer.Option(help="The body. Else it is read from standard input.")] = None,
     html: Annotated[bool, typer.Option("--html", help="The body is HTML.")] = False,
     attach: Annotated[
         list[Path] | None,
-        typer.Option(exists=True, dir_okay=False, help="A file to attach. May be repeated."),
+        typer.Option(exists=True, dir_okay=False, metavar="FILE", help="A file to attach. May be repeated."),
     ] = None,
     route: Annotated[str | None, typer.Option(parser=route_name, metavar="NAME", help="Else [smtp] sends it.")] = None,
     return_path: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Where its bounces go.")] = None,
+    template: Annotated[str | None, typer.Option(metavar="NAME", help="Writes the subject and the body.")] = None,
+    data: Annotated[str | None, typer.Option(metavar="JSON|FILE", help="The template's variables.")] = None,
+    locale: Annotated[str | None, typer.Option(metavar="L", help="The template's language.")] = None,
+    digest_key: Annotated[str | None, typer.Option(metavar="KEY", help="Merge it with others that wait.")] = None,
+    category: Annotated[str | None, typer.Option(metavar="NAME", help="A kind of mail that can be refused.")] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the outcome, and exit 1 unless it is done.")] = False,
     timeout: Annotated[
         float | None,
@@ -39,12 +46,15 @@ def send(
     json: JsonOption = False,
 ) -> None:
     """Queue one mail, for the daemon to send."""
+    if subject is None and not template:
+        raise typer.BadParameter("is required, unless there is a --template", param_hint="--subject")
+    variables = None if data is None else _variables(data)
     settings, database = open_database(config)
     files, max_size = attach or [], settings.mail.max_size if settings.mail else DEFAULT_MAX_SIZE
     size = sum(path.stat().st_size for path in files) * 4 // 3
     if size > max_size:
         raise Failure(f"the attachments come to {size:,} bytes in base64, and mail.max_size is {max_size:,}")
-    text = _read_body(max_size) if body is None else body
+    text = _read_body(max_size) if body is None and not template else body
     try:
         with database.connection(SLOW_STATEMENT_TIMEOUT) as connection:
             row_id = enqueue(
@@ -53,6 +63,11 @@ def send(
                 subject=subject,
                 route=route,
                 return_path=return_path,
+                template=template,
+                data=variables,
+                locale=locale,
+                digest_key=digest_key,
+                category=category,
                 body_text=None if html else text,
                 body_html=text if html else None,
                 attachments=[Attachment(path.name, path.read_bytes()) for path in files] or None,
@@ -66,6 +81,22 @@ def send(
         _report(settings, database, _outcome(database, row_id, 90 if timeout is None else timeout), json)
     elif json:
         output.as_json({"id": row_id, "status": Status.INCOMPLETE, "last_error": None})
+
+
+def _variables(given: str) -> dict[str, Any]:
+    try:
+        text = given if given.lstrip().startswith("{") else Path(given).read_text(encoding="utf-8-sig")
+        variables = jsonlib.loads(text, parse_float=_exact)
+    except (OSError, ValueError, RecursionError) as error:
+        raise typer.BadParameter(f"must be a JSON object, or a file with one: {error}", param_hint="--data") from None
+    if not isinstance(variables, dict):
+        raise typer.BadParameter("must be a JSON object", param_hint="--data")
+    return variables
+
+
+def _exact(digits: str) -> float | Decimal:
+    """A number stays a number, unless that would round it."""
+    return float(digits) if Decimal(str(float(digits))) == Decimal(digits) else Decimal(digits)
 
 
 def _read_body(limit: int) -> str:
@@ -83,7 +114,9 @@ def _read_body(limit: int) -> str:
 def _outcome(database: Database, row_id: int, timeout: float) -> reports.Report:
     deadline = time.monotonic() + timeout
     while story := reports.story(database, row_id):
-        if story["status"] != Status.INCOMPLETE or time.monotonic() >= deadline:
+        if story["merged_into"]:
+            row_id = story["merged_into"]
+        elif story["status"] != Status.INCOMPLETE or time.monotonic() >= deadline:
             return story
         time.sleep(0.1)
     raise Failure(f"row {row_id} has been deleted")

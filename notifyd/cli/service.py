@@ -1,6 +1,7 @@
 """migrate, run, demo and dev. What only one of them needs is imported there, so that the others start quickly."""
 
 import signal
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -84,13 +85,17 @@ def dev(
     database: Annotated[
         str | None, typer.Option(metavar="URL", help="Your own development database. Else a throwaway one.")
     ] = None,
+    templates: Annotated[
+        Path | None, typer.Option(exists=True, file_okay=False, metavar="FOLDER", help="Else the example templates.")
+    ] = None,
 ) -> None:
     """Show each mail that is queued, and send none. For development."""
+    from notifyd.demo.daemon import EXAMPLE_TEMPLATES
     from notifyd.demo.dev import develop
     from notifyd.demo.postgres import DemoError
 
     silence_logging()
     try:
-        develop(_url(database), output.block)
+        develop(_url(database), templates or EXAMPLE_TEMPLATES, output.block)
     except DemoError as error:
         raise Failure(str(error)) from None

@@ -24,7 +24,7 @@ _TIMES = (
     "archived_at",
     "purged_at",
 )
-_NUMBERS = ("priority", "uncertain_attempts", "retry_of", "retried_as")
+_NUMBERS = ("priority", "uncertain_attempts", "retry_of", "retried_as", "merged_into")
 
 
 def show(
@@ -63,7 +63,9 @@ def _why(story: Report, holdups: Report) -> str:
     if state["overdue"] or not story["retries_left"]:
         return "it is out of time or tries, and the janitor will end it"
     reasons = list(holdups_in_words(story["route"], holdups).values())
-    if state["scheduled"]:
+    if state["collecting"] and not state["due"]:
+        own = f"it waits for a digest, which goes when its first row is due, and by {until}"
+    elif state["scheduled"]:
         own = f"scheduled by send_after, until {until}"
     elif not state["due"]:
         own = f"the last try failed, and the next is at {until}"
@@ -82,6 +84,9 @@ def _print_story(story: Report) -> None:
     facts += [(name, story[name]) for name in _TEXTS]
     facts += [(name, moment(story[name])) for name in _TIMES]
     facts += [(name, story[name]) for name in _NUMBERS]
+    if merged := story["merged_rows"]:
+        more = story["merged_count"] - len(merged)
+        facts.append(("digest of rows", ", ".join(map(str, merged)) + (f" and {more} more" if more else "")))
     facts.append(("metadata", story["metadata"] and jsonlib.dumps(story["metadata"], ensure_ascii=False)))
     output.table(fact for fact in facts if fact[1])
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
-from notifyd.config.settings import CommonSettings, Settings
+from notifyd.config.settings import CommonSettings, Settings, TemplateSettings
 from notifyd.text import printable
 
 DEFAULT_PATH = Path("/etc/notifyd/config.toml")
@@ -31,6 +31,10 @@ class SettingsError(Exception):
 
     def __init__(self, path: Path, problem: str) -> None:
         super().__init__(printable(f"{path}: {problem}"))
+
+
+class _TemplatesOnly(BaseModel):
+    templates: TemplateSettings
 
 
 def settings_path(given: Path | None) -> Path:
@@ -52,13 +56,18 @@ def load_common_settings(given: Path | None = None, *, database_url: SecretStr |
                 table.pop(key, None)
             if table.get("username"):  # which stays, as it may be a part of the relay's name
                 table["password"] = "not read"
-    needed = {name: table for name, table in toml.items() if table != {} and name != "dkim"}
+    needed = {name: table for name, table in toml.items() if table != {} and name not in ("dkim", "templates")}
     return _checked(CommonSettings, {"database": {}} | needed, path)
+
+
+def load_template_settings(given: Path | None) -> TemplateSettings:
+    path = settings_path(given)
+    return _checked(_TemplatesOnly, {"templates": _gather(path, {}).get("templates", {})}, path).templates
 
 
 def _gather(path: Path, overrides: Toml) -> Toml:
     environment = _overridden(_read_environment(path), overrides)
-    if path == DEFAULT_PATH and "database" in environment and not os.path.lexists(path):
+    if path == DEFAULT_PATH and environment.keys() & {"database", "templates"} and not os.path.lexists(path):
         return environment
     try:
         return _overridden(tomllib.loads(text := _read_text(path)), environment)
@@ -128,7 +137,7 @@ def _tables(value: object, where: Key) -> Iterator[tuple[Key, Toml]]:
 
 def _follow_files(where: Key, table: Toml, path: Path) -> None:
     """Replace each `secret_file` with the secret that it holds."""
-    for key in ("ca_file", "client_certificate_file", "client_key_file"):
+    for key in ("ca_file", "client_certificate_file", "client_key_file", "path"):
         if isinstance(table.get(key), str):
             table[key] = _find(table[key], path)
     for secret in set(SECRETS).intersection(_keys_at(where)):

@@ -19,6 +19,7 @@ from notifyd.config.values import (
     DatabaseUrl,
     Domain,
     Duration,
+    Folder,
     Host,
     ListenAddress,
     Period,
@@ -217,6 +218,11 @@ class JanitorSettings(Table):
     retention: Duration | None = None
 
 
+class TemplateSettings(Table):
+    path: Folder | None = None
+    locale: str = Field(default="en", pattern=r"^[A-Za-z]{2,3}([-_][A-Za-z0-9]{1,8})*$")
+
+
 class LogSettings(Table):
     level: Annotated[Literal["debug", "info", "warning", "error"], ANY_CASE] = "info"
     format: Annotated[Literal["auto", "json", "console"], ANY_CASE] = "auto"
@@ -245,6 +251,7 @@ class CommonSettings(BaseSettings):
     processor: ProcessorSettings = ProcessorSettings()
     retry: RetrySettings = RetrySettings()
     janitor: JanitorSettings = JanitorSettings()
+    templates: TemplateSettings = TemplateSettings()
     log: LogSettings = LogSettings()
     metrics: MetricsSettings = MetricsSettings()
 

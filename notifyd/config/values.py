@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 from urllib.parse import urlsplit
 
@@ -111,6 +112,14 @@ def _endpoint(value: object) -> Endpoint:
     return Endpoint(host and _host(host), int(port))
 
 
+def _folder(path: Path) -> Path:
+    try:
+        next(path.iterdir(), None)
+    except OSError as error:
+        raise ValueError(f"can't read the folder {path}: {error.strerror}") from None
+    return path.absolute()
+
+
 def _mailbox(value: object) -> Mailbox:
     return parse_one(str(value))
 
@@ -149,6 +158,7 @@ Rate = Annotated[float, BeforeValidator(_per_second)]
 AccountLimit = Annotated[Limit, PlainValidator(_limit)]
 RouteName = Annotated[str, AfterValidator(parse_route)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
+Folder = Annotated[Path, AfterValidator(_folder)]
 Host = Annotated[str, AfterValidator(_host)]
 Domain = Annotated[str, AfterValidator(ascii_domain)]
 ListenAddress = Annotated[Endpoint, NoDecode, PlainValidator(_endpoint)]

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
+EXAMPLE_TEMPLATES = Path(__file__).with_name("templates")
+
 
 class LocalDaemon(contextlib.ExitStack):
     def __init__(self, settings: dict[str, Any]) -> None:
@@ -24,9 +26,8 @@ class LocalDaemon(contextlib.ExitStack):
         # The user's own NOTIFYD_ variables could point at a real relay.
         environment = {name: value for name, value in os.environ.items() if not name.upper().startswith("NOTIFY")}
         command = [sys.executable, "-P", "-m", "notifyd", "run", "--config", str(self._config)]
-        self._process = self.enter_context(
-            subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
-        )
+        self._process = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
+        self.callback(self._process.wait)
         self.callback(self.stop)
         return self
 

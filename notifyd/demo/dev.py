@@ -4,6 +4,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -33,7 +34,7 @@ _REAL_RELAY = f"""
 """
 
 
-def develop(own_url: SecretStr | None, say: Callable[[str], None]) -> None:
+def develop(own_url: SecretStr | None, templates: Path, say: Callable[[str], None]) -> None:
     """Until SIGINT, SIGTERM or SIGHUP. `say` may be given several lines."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
@@ -45,6 +46,7 @@ def develop(own_url: SecretStr | None, say: Callable[[str], None]) -> None:
         port = cleanup.enter_context(inbox(lambda recipients, data: news.put(_shown(recipients, data))))
         settings = {"database.url": url, "processor.wake_on_insert": wakes, "processor.interval": "1s"}
         settings |= {"retry.base_delay": "2s", "retry.max_delay": "10s", "processor.lease": "5s"}
+        settings["templates.path"] = str(templates.absolute())
         daemon = cleanup.enter_context(LocalDaemon(settings | relay_settings("smtp", port, _RELAY)))
         threading.Thread(target=_pass_on_events, args=(daemon, news), daemon=True).start()
 

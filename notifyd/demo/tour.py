@@ -1,15 +1,16 @@
-"""Three rows go in: one is delivered, one retried and one rejected. Then the audit table has them all."""
+"""Rows go in, and are delivered, retried, rejected, rendered and merged. Then the audit table has them all."""
 
 import contextlib
 import signal
 import sys
+import textwrap
 import threading
 from collections.abc import Callable
 
 import psycopg
 from pydantic import SecretStr
 
-from notifyd.demo.daemon import LocalDaemon, relay_settings
+from notifyd.demo.daemon import EXAMPLE_TEMPLATES, LocalDaemon, relay_settings
 from notifyd.demo.inbox import inbox
 from notifyd.demo.postgres import DemoError, ThrowawayPostgres
 from notifyd.filters import Filter
@@ -20,9 +21,17 @@ from notifyd.store.database import Database
 _PATIENCE = 60
 _INSERT = """\
 INSERT INTO notifyd.queue (recipient, subject, body_text) VALUES
-    ('ana@example.com', 'Reset your password', 'Follow this link.'),
+    ('ana@example.com', 'Hello', 'It works.'),
     ('bo@example.com', 'Invoice 48213', 'Thank you for your order.'),
-    ('cy@example.com', 'Welcome', 'Glad to have you.');"""
+    ('cy@example.com', 'Welcome', 'Glad to have you.');
+
+INSERT INTO notifyd.queue (recipient, template, locale, data) VALUES
+    ('di@example.com', 'reset', 'de', '{"name": "Di", "url": "https://example.com/reset/3f9a1c"}');
+
+INSERT INTO notifyd.queue (recipient, template, digest_key, send_after, data)
+SELECT 'ed@example.com', 'comments', 'ticket-7', now() + interval '2 seconds', jsonb_build_object(
+    'ticket', '#7', 'url', 'https://example.com/tickets/7', 'author', 'Flo', 'text', 'Comment ' || n
+) FROM generate_series(1, 3) AS n;"""
 _SETTINGS = {"processor.interval": "2s", "retry.base_delay": "1s", "janitor.interval": "2s"}
 
 
@@ -41,9 +50,8 @@ def tour(say: Callable[[str], None], table: Callable[..., None]) -> None:
         database = Database(SecretStr(url))
         migrations.migrate(database, wake_on_insert=True)
         port = cleanup.enter_context(inbox(lambda to, data: mails.update({to[0]: read(data)}), refusal))
-        daemon = cleanup.enter_context(
-            LocalDaemon(_SETTINGS | {"database.url": url} | relay_settings("smtp", port, "inbox"))
-        )
+        settings = _SETTINGS | {"database.url": url, "templates.path": str(EXAMPLE_TEMPLATES)}
+        daemon = cleanup.enter_context(LocalDaemon(settings | relay_settings("smtp", port, "inbox")))
 
         say(f"\nAn application commits this:\n\n{_INSERT}\n\nThe daemon logs:\n")
         with psycopg.connect(url) as application:
@@ -53,6 +61,8 @@ def tour(say: Callable[[str], None], table: Callable[..., None]) -> None:
         say("")
         subjects = [[to, dict(mail.headers)["Subject"]] for to, mail in mails.items()]
         table(subjects, header=["the inbox has mail for", "subject"])
+        for title, to in (("The templated mail", "di@example.com"), ("The digest", "ed@example.com")):
+            say(f"\n{title}, as text:\n\n{textwrap.indent((mails[to].text or '').strip(), '    ')}")
         say("\nnotifyd.audit:")
         columns = ["id", "recipient", "status", "retries_left", "last_error"]
         rows = reversed(search.newest(database, Filter(), limit=100))
@@ -65,7 +75,7 @@ def _follow(daemon: LocalDaemon, say: Callable[[str], None], *, until: Callable[
     deadline.daemon = True
     deadline.start()
     for event in daemon.events():
-        shown = [f"{name}={event[name]}" for name in ("id", "reply", "error", "archived") if name in event]
+        shown = [f"{name}={event[name]}" for name in ("id", "count", "reply", "error", "archived") if name in event]
         say(f"  {event['timestamp'][11:23]}  {event['event']:17} {'  '.join(shown)}".rstrip())
         if "archived" in event and until():
             return

@@ -21,10 +21,12 @@ _AUTO_SUBMITTED = "Auto-Submitted: auto-generated\r\n"
 
 
 class Stamp(NamedTuple):
-    """The two headers by which mail stores know a second copy, so they never change between tries."""
+    """What the first try fixes. Mail stores know a second copy by the two headers."""
 
     message_id: str
     date: str
+    rendering: dict[str, str] | None = None
+    """The columns that a template has just filled."""
 
 
 @dataclass(frozen=True, slots=True)

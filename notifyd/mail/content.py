@@ -47,6 +47,10 @@ class InvalidMail(ValueError):
     """The mail can't be sent as it was written. The text names the column and the cause."""
 
 
+class RenderingFailed(Exception):
+    """Mending the template may help. The text names the file, the line and the cause."""
+
+
 @dataclass(frozen=True)
 class Attachment:
     """A file to send. With a `content_id` it is an inline image, which the HTML shows as `cid:<content_id>`."""
@@ -77,6 +81,11 @@ class Content(NamedTuple):
     attachments: str | None = None
     raw: bytes | None = None
     return_path: str | None = None
+    template: str | None = None
+    data: str | None = None
+    locale: str | None = None
+    digest_key: str | None = None
+    category: str | None = None
 
 
 class Recipients(NamedTuple):

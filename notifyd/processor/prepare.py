@@ -1,24 +1,28 @@
 """From a claimed row to a mail for one transaction, or to the reason why there is none. It records nothing."""
 
 import contextlib
+import functools
 import threading
 import time
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from notifyd.claimed import Claimed
 from notifyd.config.settings import RelaySettings, Settings
 from notifyd.log import log
 from notifyd.mail.compose import Composer, Mail, Stamp
-from notifyd.mail.content import Content, InvalidMail
+from notifyd.mail.content import Content, InvalidMail, RenderingFailed
 from notifyd.mail.signing import SigningKey
 from notifyd.processor.outcomes import Defer, Refuse
 from notifyd.processor.transitions import next_recipients
-from notifyd.rows import Status
+from notifyd.rows import Row, Status
 from notifyd.smtp.faults import Fate, Verdict
 from notifyd.smtp.session import MAX_RECIPIENTS, Envelope, Verdicts
 from notifyd.store.claims import Claims
 from notifyd.store.database import DatabaseDown, DatabaseError
+
+if TYPE_CHECKING:
+    from notifyd.templates.rendering import Templates
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +51,7 @@ class Preparer:
     """For one relay."""
 
     def __init__(self, settings: Settings, relay: RelaySettings, claims: Claims) -> None:
+        self._settings = settings
         self._claims = claims
         self._composer = Composer(
             sender=settings.mail.sender,
@@ -67,6 +72,8 @@ class Preparer:
             return self._prepare(claimed, ascii_only)
         except InvalidMail as error:
             return Refuse(Status.REJECTED, str(error))
+        except RenderingFailed as error:
+            return Defer(str(error), spends_try=True)
         except DatabaseDown:
             return Defer()
         except DatabaseError as error:
@@ -95,11 +102,29 @@ class Preparer:
         with contextlib.nullcontext() if claimed.content else self._building_a_large_one:
             if not (columns := claimed.content or self._claims.load_content(row)):
                 return None
-            return self._composer.compose(
-                Content(**columns),
+            content = Content(**columns)
+            rendering = self._templates.render(content, {}) if _needs_rendering(content, row) else None
+            mail = self._composer.compose(
+                Content._make((content._asdict() | rendering).values()) if rendering else content,
                 now=claimed.database_time(time.monotonic()),
                 stamp=Stamp(row.message_id, row.date_header) if row.message_id and row.date_header else None,
                 unique=f"{claimed.claim} {row.id}",  # the claim is random, and this saves a system call
                 is_retry=claimed.is_retry,
                 ascii_only=ascii_only,
             )
+        return replace(mail, stamp=mail.stamp._replace(rendering=rendering)) if rendering else mail
+
+    @functools.cached_property
+    def _templates(self) -> "Templates":
+        if not (path := self._settings.templates.path):
+            raise RenderingFailed("the row has a template, and templates.path is not set")
+        from notifyd.templates.rendering import Templates
+
+        return Templates(path, self._settings.templates.locale)
+
+
+def _needs_rendering(content: Content, row: Row) -> bool:
+    """A try stores its rendering with its Message-ID, and later tries send that."""
+    if not (content.template or "").strip() or content.raw is not None:
+        return False
+    return not row.message_id or (content.body_text is None and content.body_html is None)

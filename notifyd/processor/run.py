@@ -1,10 +1,12 @@
 """The processor: sets its threads to work, and claims due rows for them until none is left."""
 
+import functools
 import math
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from notifyd import metrics, pulse
 from notifyd.config.settings import Settings
@@ -29,6 +31,9 @@ from notifyd.store.database import Database
 from notifyd.store.limits import Account
 from notifyd.store.relays import note_outage
 
+if TYPE_CHECKING:
+    from notifyd.digests.merger import Merger
+
 _POLL = 0.25
 """How often a run looks for newly due rows and abandoned claims, when nothing tells it to."""
 
@@ -50,6 +55,8 @@ class Processor:
         self._stopping = threading.Event()
         self._running = threading.Lock()
         self._poll_at = 0.0
+        self._merging = threading.Event()
+        self._max_age = settings.retry.max_age
         self._routes = list(settings.all_routes)
         self.paused_routes: list[str] = []
         self._claims = Claims(
@@ -96,7 +103,8 @@ class Processor:
         """Until a run would find something to do, as far as is known now."""
         due_in = {route: self._claims.seconds_until_due(route) for route in self._routes}
         sending = self._driver.call(Dispatcher.seconds_until_needed, due_in)
-        soonest = min(sending, self._claims.seconds_until_a_lease_ends(self._writer.own_claims()), DAY)
+        taking_over = self._claims.seconds_until_a_lease_ends(self._writer.own_claims())
+        soonest = min(sending, taking_over, self._claims.seconds_until_a_digest(self._active_routes()), DAY)
         # What is due and wasn't done is locked, and looking again at once would spin.
         return soonest if soonest > 0 else _POLL
 
@@ -130,6 +138,7 @@ class Processor:
             note_outage(self._database, *note)
         if time.monotonic() >= self._poll_at:
             self._poll()
+        is_settled = is_settled and not self._merging.is_set()
         if is_settled or self._rows_may_be_due.is_set():
             self._rows_may_be_due.clear()
             self._driver.call(Dispatcher.rows_may_be_due)
@@ -154,7 +163,27 @@ class Processor:
         self._read_pauses()
         self._presence.renew()
         self._takeover.run(self._writer.own_claims())
+        self._merge_digests()
         metrics.last_success.labels("processor").set_to_current_time()
+
+    def _merge_digests(self) -> None:
+        def merge() -> None:
+            self._merger.merge_due(self._active_routes)
+            self._merging.clear()
+            self.wake()
+
+        if not self._merging.is_set() and not self._claims.seconds_until_a_digest(self._active_routes()):
+            self._merging.set()
+            self._start_thread("digests", merge)
+
+    @functools.cached_property
+    def _merger(self) -> "Merger":
+        from notifyd.digests.merger import Merger
+
+        return Merger(self._database, max_age=self._max_age, on_merged=self.wake)
+
+    def _active_routes(self) -> list[str]:
+        return [] if self._stopping.is_set() else [route for route in self._routes if route not in self.paused_routes]
 
     def _read_pauses(self) -> None:
         paused = routes.paused(self._database)

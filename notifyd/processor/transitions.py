@@ -38,6 +38,7 @@ def handed_over(row: Row, relay: str, stamp: Stamp, everyone: list[str], accepte
     marked = row._replace(
         message_id=stamp.message_id,
         date_header=stamp.date,
+        rendering=stamp.rendering,
         recipient_status=_standings(row, everyone),
         hand_over={"relay": relay, "recipients": accepted},
     )
@@ -78,6 +79,7 @@ def tried(row: Row, this: Try, retry: RetrySettings) -> Change | None:
     row = row._replace(
         message_id=this.stamp.message_id,
         date_header=this.stamp.date,
+        rendering=None if row.message_id else this.stamp.rendering,  # else the hand-over has stored it
         recipient_status=standings,
         attempts=_with(row.attempts, attempt),
         uncertain_attempts=row.uncertain_attempts + uncertain,

@@ -14,13 +14,13 @@ from notifyd.log import log
 from notifyd.rows import Row
 from notifyd.store import refusals
 from notifyd.store.database import BY_INDEX, Database, DatabaseDown, DatabaseError, Found
-from notifyd.store.fragments import CONTENT, CONTENT_SIZE, MAY_HAVE_GONE, ROUTE, WAITING
+from notifyd.store.fragments import CLAIMABLE, COLLECTING, CONTENT, CONTENT_SIZE, MAY_HAVE_GONE, ROUTE
 from notifyd.store.schema import IS_CURRENT, REVISION
 from notifyd.store.states import STATE, to_row
 
 SMALL_CONTENT = 64_000
 
-_WAITING = f"{WAITING} AND {ROUTE} = %(route)s"
+_WAITING = f"{CLAIMABLE} AND {ROUTE} = %(route)s"
 _NOT_SET_ASIDE = "id <> ALL(%(set_aside)s::bigint[])"
 _SET_ASIDE_FOR = 60
 _MOST_SET_ASIDE = 10_000
@@ -87,7 +87,7 @@ _CHOICES = {
 }
 
 
-_AMONG_IDS = f"SELECT id FROM notifyd.queue WHERE id = ANY(%(ids)s::bigint[]) AND {WAITING} {_LOCKED}"
+_AMONG_IDS = f"SELECT id FROM notifyd.queue WHERE id = ANY(%(ids)s::bigint[]) AND {CLAIMABLE} {_LOCKED}"
 
 
 @functools.cache
@@ -152,6 +152,13 @@ _NEXT_DUE = f"""{BY_INDEX}
     ) AS earliest
     ORDER BY wait LIMIT 1
 """
+_NEXT_DIGEST = f"""{BY_INDEX}
+    SELECT extract(epoch FROM LEAST(GREATEST(due_at, now()), now() + interval '{_HORIZON} s') - now())::float AS wait
+    FROM unnest(%(routes)s::text[]) AS name, LATERAL (
+        SELECT due_at FROM notifyd.queue WHERE {COLLECTING} AND {ROUTE} = name ORDER BY due_at LIMIT 1
+    ) AS earliest
+    ORDER BY wait LIMIT 1
+"""
 _NEXT_LEASE_END = f"""{BY_INDEX}
     SELECT extract(epoch FROM min(ends_at) - now())::float FROM (
         SELECT {_LEASE_END} AS ends_at FROM notifyd.queue WHERE {_OTHERS} ORDER BY claim LIMIT 1000
@@ -200,6 +207,10 @@ class Claims:
     def seconds_until_due(self, route: str) -> float:
         """Until a waiting row is due; a minute at most, if there is any."""
         wait = self._database.value(_NEXT_DUE, {"route": route, "set_aside": self._set_aside()})
+        return math.inf if wait is None else float(wait)
+
+    def seconds_until_a_digest(self, routes: Collection[str]) -> float:
+        wait = self._database.value(_NEXT_DIGEST, {"routes": list(routes)})
         return math.inf if wait is None else float(wait)
 
     def seconds_until_a_lease_ends(self, own: Collection[str]) -> float:

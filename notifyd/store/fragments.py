@@ -5,8 +5,15 @@ from notifyd import columns
 LAST_ID = 2**63 - 1
 
 WAITING = "status = 'incomplete' AND retries_left > 0 AND claim IS NULL"
+CLAIMABLE = f"{WAITING} AND (digest_key IS NULL OR digest_lead IS NOT NULL)"
+COLLECTING = f"{WAITING} AND digest_key IS NOT NULL AND digest_lead IS NULL"
+"""It waits to be merged into a digest, or to be let go alone."""
+DIGEST_BUCKET = (
+    "hashtextextended(digest_key ||"
+    " lower((btrim(coalesce(recipient, '')) || btrim(coalesce(cc, ''))) || btrim(coalesce(bcc, ''))), 0)"
+)
 FINISHED = "status <> 'incomplete' AND claim IS NULL"
-MAY_HAVE_GONE = "(status IN ('done', 'partial', 'uncertain') OR uncertain_attempts > 0)"
+MAY_HAVE_GONE = "(status IN ('done', 'partial', 'uncertain', 'merged') OR uncertain_attempts > 0)"
 MAY_HAVE_REACHED_SOMEBODY = """(uncertain_attempts > 0 OR recipient_status @? '$.*.status ? (@ == "sent")')"""
 ROUTE = "coalesce(nullif(lower(btrim(substr(route, 1, 100))), ''), 'default')"
 """The name of a row's route. It is cut, since an index entry that is too long would fail the INSERT."""

@@ -21,7 +21,7 @@ from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from notifyd.rows import Status
-from notifyd.store.fragments import ADDRESSEES, FINISHED, ROUTE, WAITING
+from notifyd.store.fragments import ADDRESSEES, CLAIMABLE, COLLECTING, DIGEST_BUCKET, FINISHED, ROUTE
 
 SCHEMA = "notifyd"
 
@@ -63,6 +63,11 @@ class Message:
     body_html: Mapped[str | None] = mapped_column(info=_BODY)
     attachments: Mapped[Any | None] = mapped_column(JSONB(none_as_null=True), info=_BODY)
     raw: Mapped[bytes | None] = mapped_column(info=_BODY)
+    template: Mapped[str | None] = mapped_column(info=_HEAD)
+    data: Mapped[Any | None] = mapped_column(JSONB(none_as_null=True), info=_BODY)
+    locale: Mapped[str | None] = mapped_column(info=_HEAD)
+    digest_key: Mapped[str | None] = mapped_column(info=_HEAD)
+    category: Mapped[str | None] = mapped_column(info=_HEAD)
     retries_left: Mapped[int] = mapped_column(server_default="30", info=_SCHEDULE)
     send_after: Mapped[datetime] = mapped_column(server_default=_NOW, info=_SCHEDULE)
     expires_at: Mapped[datetime | None] = mapped_column(info=_SCHEDULE)
@@ -80,6 +85,7 @@ class Message:
     recipient_status: Mapped[Any] = mapped_column(JSONB, server_default="{}")
     uncertain_attempts: Mapped[int] = mapped_column(server_default="0")
     retry_of: Mapped[int | None] = mapped_column(BigInteger)
+    merged_into: Mapped[int | None] = mapped_column(BigInteger)
 
 
 def _one_of(*statuses: Status) -> str:
@@ -100,6 +106,8 @@ class Queue(Message, Base):
     abandoned_claims: Mapped[int] = mapped_column(server_default="0")
     claim: Mapped[UUID | None]
     hand_over: Mapped[Any | None] = mapped_column(JSONB(none_as_null=True))
+    digest_lead: Mapped[int | None] = mapped_column(BigInteger)
+    """The first of the rows that a digest carries; or its own id, for a row with a digest_key that goes alone."""
 
     __table_args__ = (
         CheckConstraint(_one_of(*Status), name="queue_status_is_known"),
@@ -113,7 +121,10 @@ class Queue(Message, Base):
             name="queue_history_has_its_shape",
         ),
         CheckConstraint("hand_over IS NULL OR claim IS NOT NULL", name="queue_hand_over_has_a_claim"),
-        Index("queue_due_by_route", text(ROUTE), "priority", "due_at", "id", postgresql_where=text(WAITING)),
+        Index("queue_due_by_route", text(ROUTE), "priority", "due_at", "id", postgresql_where=text(CLAIMABLE)),
+        Index("queue_digests_due", text(ROUTE), "due_at", postgresql_where=text(COLLECTING)),
+        Index("queue_digest_groups", text(DIGEST_BUCKET), postgresql_where=text(COLLECTING)),
+        Index("queue_merged_into", "merged_into", postgresql_where=text("merged_into IS NOT NULL")),
         Index("queue_claimed", "claim", postgresql_where=text("claim IS NOT NULL")),
         Index("queue_finished", "id", postgresql_where=text(FINISHED)),
         # Not partial, so that a plain ON CONFLICT (idempotency_key) finds it.
@@ -149,6 +160,7 @@ class Audit(Message, Base):
             postgresql_ops={"metadata": "jsonb_path_ops"},
             postgresql_where=text("metadata IS NOT NULL"),
         ),
+        Index("audit_merged_into", "merged_into", postgresql_where=text("merged_into IS NOT NULL")),
         Index("audit_retry_of", "retry_of", postgresql_where=text("retry_of IS NOT NULL")),
     )
 

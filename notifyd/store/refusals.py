@@ -6,7 +6,7 @@ from typing import Literal, TypeVar
 
 from notifyd.store.database import Database, DatabaseDown, DatabaseError, Found
 
-Step = Literal["claimed", "recorded", "archived", "purged", "deleted"]
+Step = Literal["merged", "claimed", "recorded", "archived", "purged", "deleted"]
 Item = TypeVar("Item")
 Done = TypeVar("Done")
 

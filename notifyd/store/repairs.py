@@ -27,6 +27,7 @@ _MAKE_DUE = f"""
     RETURNING id
 """
 
+_DIGESTS = "SELECT id, merged_into FROM notifyd.messages WHERE id = ANY(%(ids)s::bigint[])"
 _OBSTACLES = f"""{BY_INDEX}
     SELECT * FROM (
         SELECT id, purged_at IS NOT NULL AS purged,
@@ -63,6 +64,10 @@ def cancel_unsent(database: Database, ids: list[int]) -> set[int]:
 def make_due(database: Database, ids: list[int], *, max_age: float) -> set[int]:
     """Returns those that are due now: the ones that were waiting for a try."""
     return {row["id"] for row in database.execute(_MAKE_DUE, {"ids": ids, "max_age": max_age}, slow=True)}
+
+
+def digests_of(database: Database, ids: list[int]) -> dict[int, int]:
+    return {row["id"]: row["merged_into"] for row in database.execute(_DIGESTS, {"ids": ids}, slow=True)} if ids else {}
 
 
 def obstacles_to_copying(database: Database, ids: list[int]) -> dict[int, str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from notifyd import columns
 from notifyd.store.database import Database
-from notifyd.store.fragments import CONTENT, CONTENT_SIZE, ROUTE
+from notifyd.store.fragments import COLLECTING, CONTENT, CONTENT_SIZE, ROUTE
 from notifyd.store.routes import EVERY_ROUTE
 
 Report = dict[str, Any]
@@ -15,6 +15,7 @@ Report = dict[str, Any]
 QUEUE_STATES = ("due", "waiting", "in_flight", "paused")
 MAX_ROUTES_SHOWN = 100
 """A row may name any route, so a bug in an application could make very many."""
+MAX_MERGED_SHOWN = 100
 HEAD_COLUMNS = [name for name in columns.CONTENT if columns.WRITTEN[name] == "text" and name not in columns.PURGED]
 
 _LAST_DAY = "finished_at > now() - interval '1 day'"
@@ -83,10 +84,15 @@ _STORY = f"""
             created_at, send_after, expires_at, handed_over_at, finished_at, archived_at, purged_at,
             message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of,
             (SELECT min(id + 0) FROM notifyd.messages WHERE retry_of = %(id)s) AS retried_as,
+            merged_into, ARRAY(
+                SELECT id FROM notifyd.messages WHERE merged_into = %(id)s ORDER BY id + 0 LIMIT {MAX_MERGED_SHOWN}
+            ) AS merged_rows,
+            (SELECT count(*) FROM notifyd.messages WHERE merged_into = %(id)s) AS merged_count,
             {CONTENT_SIZE} AS size,
             (SELECT json_build_object(
                 'until', due_at, 'due', due_at <= now(), 'scheduled', send_after > now(),
                 'overdue', expires_at <= now(), 'claimed', claim IS NOT NULL, 'handed_over', hand_over IS NOT NULL,
+                'collecting', {COLLECTING},
                 'lease_ends_at', (SELECT ends_at FROM notifyd.leases WHERE claim = queue.claim AND ends_at > now())
             ) FROM notifyd.queue WHERE id = %(id)s AND status = 'incomplete') AS waiting
         FROM notifyd.messages WHERE id = %(id)s
@@ -135,7 +141,7 @@ def story(database: Database, row_id: int) -> Report | None:
 
 def bodies(database: Database, row_id: int) -> Report:
     found = database.execute(_BODIES, {"id": row_id}, slow=True)
-    return _parsed(dict(found[0]), "headers", "attachments") if found else {}
+    return _parsed(dict(found[0]), "headers", "attachments", "data") if found else {}
 
 
 def _parsed(report: Report, *columns: str) -> Report:

@@ -105,6 +105,10 @@ def _conditions(rows: FromClause, wanted: Filter) -> Iterator[ColumnElement[bool
         yield _mentions(func.concat_ws(",", row.recipient, row.cc, row.bcc), wanted.recipient)
     if wanted.route:
         yield literal_column(ROUTE) == wanted.route[:100]
+    if wanted.category:
+        yield func.lower(func.btrim(row.category)) == func.lower(wanted.category)
+    if wanted.template:
+        yield func.btrim(row.template) == wanted.template
     if wanted.key:
         yield row.idempotency_key == wanted.key
     if wanted.message_id:

@@ -33,13 +33,17 @@ _WRITE = """
         attempts = new.attempts, recipient_status = new.recipient_status, last_error = new.last_error,
         message_id = new.message_id, date_header = new.date_header, tries_spent = new.tries_spent,
         abandoned_claims = new.abandoned_claims, claim = new.claim, hand_over = new.hand_over,
+        subject = coalesce(new.rendering ->> 'subject', subject),
+        body_text = coalesce(new.rendering ->> 'body_text', body_text),
+        body_html = coalesce(new.rendering ->> 'body_html', body_html),
         handed_over_at = CASE WHEN new.hands_over THEN now() ELSE handed_over_at END,
         next_try_at = CASE WHEN new.wait > 0 THEN now() + make_interval(secs => new.wait) ELSE next_try_at END,
         finished_at = CASE WHEN new.status <> 'incomplete' THEN coalesce(finished_at, now()) END
     FROM json_to_recordset(%(changes)s::json) AS new (
         position integer, id bigint, version text, status text, retries_left integer, uncertain_attempts integer,
         attempts jsonb, recipient_status jsonb, last_error text, message_id text, date_header text,
-        tries_spent integer, abandoned_claims integer, claim uuid, hand_over jsonb, hands_over boolean, wait float
+        tries_spent integer, abandoned_claims integer, claim uuid, hand_over jsonb, hands_over boolean, wait float,
+        rendering jsonb
     )
     WHERE queue.id = ANY(ARRAY(
             SELECT id FROM notifyd.queue WHERE id = ANY(%(ids)s::bigint[]) FOR NO KEY UPDATE SKIP LOCKED

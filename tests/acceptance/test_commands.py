@@ -25,6 +25,7 @@ COMMANDS = [
     "cancel",
     "pause",
     "resume",
+    "templates",
 ]
 
 

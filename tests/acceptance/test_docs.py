@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 import tomllib
+from datetime import UTC
 from types import SimpleNamespace
 from typing import get_args
 
@@ -18,8 +19,11 @@ from sqlalchemy import MetaData, NullPool, create_engine
 from notifyd import metrics
 from notifyd.config.loading import load_settings
 from notifyd.config.settings import DkimSettings, OAuth2Settings, Settings
+from notifyd.demo.daemon import EXAMPLE_TEMPLATES
+from notifyd.mail.content import Content
 from notifyd.processor.actions import Event
 from notifyd.store.models import Audit
+from notifyd.templates.rendering import Templates
 from tests.support.django_project import run_in_django
 from tests.support.site import ROOT, environment
 
@@ -130,6 +134,33 @@ def test_the_examples_of_an_applications_tests(empty_site):
     (empty_site.directory / "test_signup.py").write_text(test)
     env = environment(DATABASE_URL=empty_site.url, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
     subprocess.run([sys.executable, "-m", "pytest"], cwd=empty_site.directory, env=env, check=True)
+
+
+def test_the_examples_of_templates_and_digests(site, relay, url_of):
+    site.configure(database={"url": url_of("notifyd")}, templates={"path": str(EXAMPLE_TEMPLATES)})
+    reset, ticket, daily, quiet = examples("templates.md", "sql")
+    at_night = "timestamptz '2030-03-09 23:30 America/New_York'"  # the night in which its clocks change
+    with psycopg.connect(url_of("app")) as connection:
+        for example in (reset, ticket, ticket, *2 * [each.replace("now()", at_night) for each in (daily, quiet)]):
+            connection.execute(example)
+    assert [str(row.send_after.astimezone(UTC)) for row in site.rows()[-2:]] == [
+        *("2030-03-10 12:00:00+00:00", "2030-03-10 06:00:00+00:00")
+    ]
+    site.cli("retry", 2, 4, 5)
+    site.run_once()
+    subjects = {"Setzen Sie Ihr Passwort zurück", "2 new comments on #7", "A new order (+1 more)"}
+    assert {mail.message["Subject"] for mail in relay.mails} == subjects | {"Bo mentioned you (+1 more)"}
+    for command in examples("templates.md", "sh")[0].splitlines():
+        site.cli(*shlex.split(command.partition(">")[0], comments=True)[1:])
+
+
+def test_the_table_of_filters(tmp_path):
+    rows = re.findall(r"(?m)^\| `(.*\\\|.*)` \| (.*) \| (.*) \|$", page("templates.md"))
+    (tmp_path / "t").mkdir()
+    (tmp_path / "t/body.txt").write_text("\n".join("{{ " + row[0].replace("\\", "") + " }}" for row in rows))
+    for column, locale in enumerate(["en", "de"], 1):
+        shown = Templates(tmp_path, "en").render(Content(None, subject="Hi", template="t", locale=locale), {})
+        assert [" ".join(line.split()) for line in shown["body_text"].split("\n")] == [row[column] for row in rows]
 
 
 def test_the_node_recipe(site, relay, url_of):

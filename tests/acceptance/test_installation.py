@@ -52,9 +52,14 @@ with psycopg2.connect({empty_site.url!r}) as connection:
     assert client["version"] == full["version"]
 
 
-def test_the_demo_shows_three_fates_and_ignores_the_users_settings(site, relay):
+def test_the_demo_shows_each_fate_and_ignores_the_users_settings(site, relay):
     command = [sys.executable, "-m", "notifyd", "demo"]
     shown = subprocess.check_output(command, env=environment(NOTIFYD_SMTP__PORT=str(relay.port)), text=True)
-    audit = shown.partition("notifyd.audit:\n")[2].splitlines()[1:4]
-    assert [line.split()[2:4] for line in audit] == [["done", "29"], ["done", "28"], ["rejected", "29"]]
+    audit = shown.partition("notifyd.audit:\n")[2].splitlines()[1:9]
+    assert [line.split()[2:4] for line in audit] == [
+        *(["done", "29"], ["done", "28"], ["rejected", "29"], ["done", "29"]),
+        *[["merged", "30"]] * 3,
+        ["done", "29"],
+    ]
+    assert ("Guten Tag Di" in shown, "3 new comments on #7" in shown) == (True, True)
     assert ("message_deferred" in shown, relay.connections) == (True, 0)

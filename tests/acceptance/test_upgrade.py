@@ -89,7 +89,8 @@ def migrating(site):
 
 def test_every_value_survives_and_the_queue_drains(site, release, relay, gate):
     site.configure(processor={"lease": "1s"})
-    old_columns = {name: value for name, value in cases.EVERY_COLUMN.items() if name not in ("route", "return_path")}
+    names = {row[0] for row in site.sql("SELECT attname FROM pg_attribute WHERE attrelid = 'notifyd.audit'::regclass")}
+    old_columns = {name: value for name, value in cases.EVERY_COLUMN.items() if name in names}
 
     def insert_finished(first):
         for number, status in enumerate(RELEASED_STATUSES, first):

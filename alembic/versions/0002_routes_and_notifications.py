@@ -1,4 +1,4 @@
-"""Routes, pauses and account limits.
+"""Routes, pauses and account limits; templates and digests.
 
 One short transaction changes the catalogue and rewrites no table. Large tables are then indexed without a lock.
 Every statement can be repeated, so an upgrade that was interrupted between the two can be run again.
@@ -17,7 +17,13 @@ OLD_COLUMNS = """
     priority, send_after, expires_at, idempotency_key, resend_if_uncertain, metadata, created_at, handed_over_at,
     message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of
 """
-NEW_COLUMNS = {"route": "text", "return_path": "text"}
+NEW_COLUMNS = {
+    **dict.fromkeys(["route", "return_path", "template", "locale", "digest_key", "category"], "text"),
+    "data": "jsonb",
+    "merged_into": "bigint",
+}
+OLD_STATUSES = "'done', 'partial', 'rejected', 'expired', 'uncertain', 'cancelled', 'duplicate'"
+FINAL_STATUSES = f"{OLD_STATUSES}, 'merged'"
 NEW_NAMES = ", ".join(NEW_COLUMNS)
 NEW_TABLES = ("pauses", "daemons", "usage", "reservations", "refusals", "refresh_tokens")
 TRIGGER_FUNCTIONS = ("free_key", "refuse_older_claim", "refuse_older_archiving")
@@ -25,8 +31,14 @@ TRIGGER_FUNCTIONS = ("free_key", "refuse_older_claim", "refuse_older_archiving")
 ADD_COLUMNS = ", ".join(f"ADD COLUMN IF NOT EXISTS {name} {kind}" for name, kind in NEW_COLUMNS.items())
 
 TABLES = f"""
-ALTER TABLE notifyd.queue {ADD_COLUMNS}, ALTER recipient DROP NOT NULL;
-ALTER TABLE notifyd.audit {ADD_COLUMNS}, ALTER recipient DROP NOT NULL;
+ALTER TABLE notifyd.queue {ADD_COLUMNS}, ALTER recipient DROP NOT NULL,
+    ADD COLUMN IF NOT EXISTS digest_lead bigint,
+    DROP CONSTRAINT queue_status_is_known,
+    ADD CONSTRAINT queue_status_is_known CHECK (status IN ('incomplete', {FINAL_STATUSES})) NOT VALID;
+ALTER TABLE notifyd.queue ALTER data SET STORAGE EXTERNAL;
+ALTER TABLE notifyd.audit {ADD_COLUMNS}, ALTER recipient DROP NOT NULL,
+    DROP CONSTRAINT audit_status_is_final,
+    ADD CONSTRAINT audit_status_is_final CHECK (status IN ({FINAL_STATUSES})) NOT VALID;
 ALTER TABLE notifyd.leases ADD COLUMN IF NOT EXISTS revision text;
 ALTER TABLE notifyd.outages
     ADD COLUMN IF NOT EXISTS route text NOT NULL DEFAULT 'default',
@@ -199,10 +211,20 @@ END $$;
 
 WAITING = "status = 'incomplete' AND retries_left > 0 AND claim IS NULL"
 ROUTE = "coalesce(nullif(lower(btrim(substr(route, 1, 100))), ''), 'default')"
+CLAIMABLE = f"{WAITING} AND (digest_key IS NULL OR digest_lead IS NOT NULL)"
+COLLECTING = f"{WAITING} AND digest_key IS NOT NULL AND digest_lead IS NULL"
+DIGEST_BUCKET = (
+    "hashtextextended(digest_key ||"
+    " lower((btrim(coalesce(recipient, '')) || btrim(coalesce(cc, ''))) || btrim(coalesce(bcc, ''))), 0)"
+)
 
 # A hash, since a raw message may bring a Message-ID that is too long for a B-tree.
 INDEXES = {
-    "queue_due_by_route": f"ON notifyd.queue (({ROUTE}), priority, due_at, id) WHERE {WAITING}",
+    "queue_due_by_route": f"ON notifyd.queue (({ROUTE}), priority, due_at, id) WHERE {CLAIMABLE}",
+    "queue_digests_due": f"ON notifyd.queue (({ROUTE}), due_at) WHERE {COLLECTING}",
+    "queue_digest_groups": f"ON notifyd.queue ({DIGEST_BUCKET}) WHERE {COLLECTING}",
+    "queue_merged_into": "ON notifyd.queue (merged_into) WHERE merged_into IS NOT NULL",
+    "audit_merged_into": "ON notifyd.audit (merged_into) WHERE merged_into IS NOT NULL",
     "audit_message_id": "ON notifyd.audit (hashtextextended(message_id, 0)) WHERE message_id IS NOT NULL",
     "audit_metadata": "ON notifyd.audit USING gin (metadata jsonb_path_ops) WHERE metadata IS NOT NULL",
 }
@@ -220,20 +242,22 @@ def upgrade() -> None:
         op.execute(statements)
     # CONCURRENTLY waits for every older transaction in the database, which a new site need not do.
     if context.is_offline_mode() or op.get_bind().scalar(text(TABLES_ARE_SMALL)):
-        build_indexes("")
+        index_and_validate("")
     else:
         op.execute("DO $$BEGIN RAISE WARNING 'building indexes, which waits for every older transaction'; END$$")
         with op.get_context().autocommit_block():
-            build_indexes("CONCURRENTLY")
+            index_and_validate("CONCURRENTLY")
 
 
-def build_indexes(how: str) -> None:
+def index_and_validate(how: str) -> None:
     unfinished = [] if context.is_offline_mode() else op.get_bind().scalars(text(UNFINISHED_INDEXES)).all()
     for name, definition in INDEXES.items():
         if name in unfinished:
             op.execute(f"DROP INDEX {how} notifyd.{name}")
         op.execute(f"CREATE INDEX {how} IF NOT EXISTS {name} {definition}")
     op.execute(f"DROP INDEX {how} IF EXISTS notifyd.queue_due")
+    op.execute("ALTER TABLE notifyd.queue VALIDATE CONSTRAINT queue_status_is_known")
+    op.execute("ALTER TABLE notifyd.audit VALIDATE CONSTRAINT audit_status_is_final")
 
 
 def downgrade() -> None:
@@ -248,6 +272,10 @@ def downgrade() -> None:
         op.execute(f"ALTER TABLE notifyd.{table} ALTER recipient SET NOT NULL")
         op.execute(f"ALTER TABLE notifyd.{table} {', '.join(f'DROP COLUMN {name}' for name in NEW_COLUMNS)}")
     op.execute(f"""
+        ALTER TABLE notifyd.queue DROP COLUMN digest_lead, DROP CONSTRAINT queue_status_is_known,
+            ADD CONSTRAINT queue_status_is_known CHECK (status IN ('incomplete', {OLD_STATUSES})) NOT VALID;
+        ALTER TABLE notifyd.audit DROP CONSTRAINT audit_status_is_final,
+            ADD CONSTRAINT audit_status_is_final CHECK (status IN ({OLD_STATUSES})) NOT VALID;
         ALTER TABLE notifyd.leases DROP COLUMN revision;
         ALTER TABLE notifyd.outages DROP COLUMN route, DROP COLUMN refuses_mail;
         CREATE INDEX queue_due ON notifyd.queue (priority, due_at, id) WHERE {WAITING};

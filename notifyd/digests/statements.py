@@ -1,0 +1,119 @@
+"""Merging, in one statement. However large a group is, the daemon never loads its rows."""
+
+from collections.abc import Sequence
+
+from notifyd.store.database import BY_INDEX, Database, Found
+from notifyd.store.fragments import COLLECTING, DIGEST_BUCKET, MAY_HAVE_GONE, ROUTE
+from notifyd.store.schema import IS_CURRENT
+from notifyd.store.states import OVERDUE
+
+MAX_ITEMS = 100
+MAX_ROWS = 500_000
+# So that a digest of MAX_ITEMS rows stays within the limits of one mail.
+MAX_DATA_BYTES = 40_000
+MAX_TEXT_BYTES = 100_000
+
+_DUE_AT_ONCE = 100
+_LOCK = int.from_bytes(b"notifydD")
+_LOCKED = "FOR NO KEY UPDATE SKIP LOCKED"
+
+_IN_ANY_CASE = ("recipient", "cc", "bcc", "sender", "category", "replace(locale, '_', '-')")
+_GROUP = f"""ARRAY[
+    digest_key, {ROUTE}, btrim(coalesce(template, '')),
+    {", ".join(f"lower(btrim(coalesce({each}, '')))" for each in _IN_ANY_CASE)}
+]"""
+_JOINABLE = f"""(
+    digest_key <> '' AND raw IS NULL AND coalesce(body_html, '') = ''
+    AND (attachments IS NULL OR pg_column_size(attachments) < 100 AND attachments IN ('[]', 'null'))
+    AND CASE WHEN btrim(template) <> ''
+        THEN coalesce(body_text, '') = '' AND (data IS NULL OR pg_column_size(data) <= {MAX_DATA_BYTES}
+            AND jsonb_typeof(data) IN ('object', 'null'))
+        ELSE coalesce(octet_length(body_text), 0) <= {MAX_TEXT_BYTES} END
+    AND recipient_status = '{{}}' AND {OVERDUE} IS NULL
+    AND (idempotency_key IS NULL OR NOT EXISTS (
+        SELECT FROM notifyd.audit
+        WHERE idempotency_key = queue.idempotency_key AND id > coalesce(queue.retry_of, 0) AND {MAY_HAVE_GONE} OFFSET 0
+    ))
+)"""
+_DATA = "coalesce(nullif(data, 'null'), '{}')"
+_FROM_THE_FIRST = (
+    "recipient, cc, bcc, reply_to, sender, return_path, headers, route, category, template, locale, metadata"
+)
+
+_DUE = f"""
+    SELECT due.id FROM unnest(%(routes)s::text[]) AS name, LATERAL (
+        SELECT id FROM notifyd.queue
+        WHERE {COLLECTING} AND {ROUTE} = name AND due_at <= now() AND id <> ALL(%(but_not)s::bigint[])
+        ORDER BY due_at LIMIT {_DUE_AT_ONCE} {_LOCKED}
+    ) AS due
+"""
+# Daemons take turns, or two of them would each lock a part of one group.
+_MERGE = f"""{BY_INDEX} SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
+    SELECT pg_advisory_xact_lock({_LOCK});
+    WITH due AS MATERIALIZED (
+        SELECT id, {DIGEST_BUCKET} AS bucket, {_GROUP} AS alike, {_JOINABLE} AS is_joinable FROM notifyd.queue
+        WHERE id = ANY(%(ids)s::bigint[]) AND ({COLLECTING} AND due_at <= now()) IS TRUE AND {IS_CURRENT} {_LOCKED}
+    ),
+    groups AS MATERIALIZED (
+        SELECT summed.* FROM (SELECT DISTINCT bucket, alike FROM due WHERE is_joinable) AS kinds, LATERAL (
+            SELECT array_agg(id ORDER BY created_at, id) AS ids, max(priority) AS top_priority,
+                max(retries_left) AS most_tries, bool_and(resend_if_uncertain) AS may_resend,
+                nullif(max(coalesce(expires_at, 'infinity')), 'infinity') AS last_expiry
+            FROM (
+                SELECT id, created_at, priority, retries_left, resend_if_uncertain, expires_at FROM notifyd.queue
+                WHERE {COLLECTING} AND {DIGEST_BUCKET} = bucket AND {_GROUP} = alike AND {_JOINABLE}
+                LIMIT {MAX_ROWS} {_LOCKED}
+            ) AS members
+        ) AS summed
+    ),
+    digests AS (
+        INSERT INTO notifyd.queue (
+            {_FROM_THE_FIRST}, subject, body_text, data,
+            priority, retries_left, resend_if_uncertain, expires_at, digest_lead
+        )
+        SELECT {_FROM_THE_FIRST},
+            CASE WHEN has_template THEN subject ELSE concat_ws(' ', subject, '(+' || size - 1 || ' more)') END,
+            CASE WHEN NOT has_template THEN texts END,
+            CASE WHEN has_template THEN {_DATA} || jsonb_build_object('items', items, 'count', size) END,
+            top_priority, most_tries, may_resend, last_expiry, first.id
+        FROM groups, cardinality(ids) AS size,
+            LATERAL (
+                SELECT *, btrim(template) <> '' IS TRUE AS has_template FROM notifyd.queue WHERE id = ids[1] OFFSET 0
+            ) AS first,
+            LATERAL (
+                SELECT jsonb_agg({_DATA} ORDER BY created_at, id) FILTER (WHERE first.has_template) AS items,
+                    string_agg(rtrim(body_text, E'\\r\\n'), E'\\n\\n' ORDER BY created_at, id) AS texts
+                FROM notifyd.queue WHERE id = ANY(ids[1:{MAX_ITEMS}])
+            ) AS shown
+        WHERE size > 1
+        RETURNING id, digest_lead
+    ),
+    merged AS (
+        UPDATE notifyd.queue SET status = 'merged', merged_into = digests.id, finished_at = now()
+        FROM digests JOIN groups ON ids[1] = digests.digest_lead, unnest(ids) AS member WHERE queue.id = member
+    ),
+    alone AS (
+        UPDATE notifyd.queue SET digest_lead = id WHERE id = ANY(ARRAY(
+            SELECT id FROM due WHERE NOT is_joinable UNION ALL SELECT ids[1] FROM groups WHERE cardinality(ids) = 1
+        ))
+    )
+    SELECT id, cardinality(ids) AS count, ids[1] AS first FROM digests JOIN groups ON ids[1] = digest_lead
+"""
+_LET_GO_ALONE = f"""
+    UPDATE notifyd.queue SET digest_lead = id
+    WHERE id = (SELECT id FROM notifyd.queue WHERE id = %(id)s AND {COLLECTING} {_LOCKED})
+"""
+
+
+def due(database: Database, routes: Sequence[str], *, but_not: Sequence[int]) -> list[int]:
+    found = database.execute(BY_INDEX + _DUE, {"routes": list(routes), "but_not": list(but_not)})
+    return [row["id"] for row in found]
+
+
+def merge(database: Database, ids: Sequence[int], *, max_age: float) -> list[Found]:
+    """Each of these rows is merged with its group, or else left to go alone. Returns the new digests."""
+    return database.execute(_MERGE, {"ids": list(ids), "max_age": max_age}, slow=True)
+
+
+def let_go_alone(database: Database, row_id: int) -> None:
+    database.execute(_LET_GO_ALONE, {"id": row_id})

@@ -1,0 +1,1 @@
+"""Mail that is written from Jinja files. It meets the processor in `prepare`."""

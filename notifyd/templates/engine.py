@@ -1,0 +1,164 @@
+"""Jinja, set up for JSON: a key is never a method, null prints as nothing, and the work is bounded."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any
+
+import jinja2
+from babel import Locale
+from jinja2 import nodes
+from jinja2.compiler import CodeGenerator, Frame
+from jinja2.runtime import Context
+from jinja2.sandbox import SandboxedEnvironment
+
+from notifyd.templates.files import Folder
+
+MAX_STEPS = 200_000
+MAX_CPU_SECONDS = 2
+MAX_LENGTH = 2_000_000
+
+
+@dataclass
+class Job:
+    """The rendering of one file, with those that it includes."""
+
+    locale: Locale
+    """The reader's, for numbers and dates."""
+    language: Locale
+    """The file's, for plurals."""
+    languages: Sequence[str]
+    steps: int = 0
+    printed: int = 0
+    began: float = field(default_factory=time.thread_time)
+
+    def step(self) -> None:
+        self.steps += 1
+        if self.steps > MAX_STEPS:
+            raise jinja2.TemplateRuntimeError(f"over the limit of {MAX_STEPS:,} turns of loops and calls")
+        if self.steps % 16 == 0 and time.thread_time() - self.began > MAX_CPU_SECONDS:
+            raise jinja2.TemplateRuntimeError(f"over the limit of {MAX_CPU_SECONDS} s of work")
+
+
+job: ContextVar[Job] = ContextVar("job")
+"""Not a variable of the template, since an imported macro would not see that."""
+
+
+def check_length(length: int, limit: int = MAX_LENGTH) -> None:
+    if length > limit:
+        raise jinja2.TemplateRuntimeError(f"the result is over the limit of {limit:,} characters")
+
+
+class Null(jinja2.Undefined):
+    """JSON's null. Python's None would print its name, wherever a filter or `~` makes text of it."""
+
+    def __init__(self) -> None:
+        super().__init__("a value is null")
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or isinstance(other, Null)
+
+    def __hash__(self) -> int:
+        return hash(None)
+
+    def __repr__(self) -> str:
+        return "null"
+
+
+NULL = Null()
+
+
+def with_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: with_nulls(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [with_nulls(inner) for inner in value]
+    return NULL if value is None else value
+
+
+class _Missing(jinja2.StrictUndefined):
+    def __bool__(self) -> bool:  # type: ignore[override]
+        return False
+
+    def __repr__(self) -> str:
+        return self._fail_with_undefined_error()
+
+
+class _CountingLoops(CodeGenerator):
+    def visit_For(self, node: nodes.For, frame: Frame) -> None:
+        node.iter = nodes.Call(nodes.EnvironmentAttribute("counted"), [node.iter], [], None, None, lineno=node.lineno)
+        super().visit_For(node, frame)
+
+
+class Engine(SandboxedEnvironment):
+    """HTML and text each have one, so that a shared macro is escaped by where it is used and not by its file's name."""
+
+    code_generator_class = _CountingLoops
+    intercepted_binops = frozenset(["+", "-", "*", "/", "**"])
+
+    def __init__(self, folder: Folder, filters: dict[str, Callable[..., Any]], *, is_html: bool) -> None:
+        super().__init__(
+            loader=folder,
+            autoescape=is_html,
+            undefined=_Missing,
+            finalize=_printed,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            keep_trailing_newline=True,
+        )
+        self._folder = folder
+        self.filters.update(filters)
+        self.tests["none"] = NULL.__eq__
+        self.policies["json.dumps_kwargs"] = {"default": lambda value: None if value is NULL else str(value)}
+
+    def join_path(self, template: str, parent: str) -> str:
+        """Layouts and included files have languages too."""
+        chosen = self._folder.choose(template, job.get().languages)
+        return chosen[1] if chosen else template
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        return self.getitem(obj, attribute) if isinstance(obj, dict) else super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if not isinstance(obj, dict):
+            return super().getitem(obj, argument)
+        return obj[argument] if argument in obj else self.undefined(f"there is no key {argument!r}", name=argument)
+
+    def counted(self, items: Iterable[Any]) -> Iterator[Any]:
+        step = job.get().step
+        for item in items:
+            step()
+            yield item
+
+    def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        job.get().step()
+        return super().call(context, function, *arguments, **keywords)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "**" and abs(right) > 100:
+            raise jinja2.TemplateRuntimeError("an exponent is over the limit of 100")
+        for repeated, times in ((left, right), (right, left)):
+            if operator == "*" and isinstance(repeated, str | list) and isinstance(times, int):
+                check_length(len(repeated) * times)
+        # The data's numbers are decimals, which Python won't mix with a template's 1.19.
+        exact = [Decimal(str(each)) if isinstance(each, float) else each for each in (left, right)]
+        return super().call_binop(context, operator, *exact)
+
+    @staticmethod
+    def concat(pieces: Iterable[str]) -> str:
+        kept, length = [], 0
+        for piece in pieces:
+            check_length(length := length + len(piece))
+            kept.append(piece)
+        return "".join(kept)
+
+
+@jinja2.pass_context  # else Jinja would call it while it compiles
+def _printed(_: Context, value: Any) -> Any:
+    if isinstance(value, str):
+        # A macro's text is counted again wherever it is printed, hence the room.
+        (current := job.get()).printed += len(value)
+        check_length(current.printed // 10)
+    return "" if value is None else f"{value:f}" if isinstance(value, Decimal) else value

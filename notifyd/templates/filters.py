@@ -1,0 +1,83 @@
+"""Numbers, money, times and plurals in the reader's language. No error quotes a value, since errors are logged."""
+
+import datetime as dt
+from collections.abc import Callable
+from decimal import Decimal, InvalidOperation
+from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import jinja2
+from babel import dates, numbers
+
+from notifyd.templates.engine import NULL, job
+
+_MOST_DIGITS = 100
+
+
+def number(value: object, digits: int | None = None) -> str:
+    """With all its digits, unless that many decimals are asked for."""
+    locale = job.get().locale
+    if digits is None:
+        return numbers.format_decimal(_decimal(value), locale=locale, decimal_quantization=False)
+    whole = locale.decimal_formats[None].pattern.partition(".")[0]
+    return numbers.format_decimal(_decimal(value), f"{whole}.{'0' * digits}".rstrip("."), locale)
+
+
+def currency(value: object, code: str) -> str:
+    return numbers.format_currency(
+        _decimal(value), str(code).upper(), locale=job.get().locale, decimal_quantization=False
+    )
+
+
+def date(value: object, tz: str | None = None, format: str = "medium") -> str:
+    return dates.format_date(_moment(value, tz), format, job.get().locale)
+
+
+def datetime(value: object, tz: str | None = None, format: str = "medium") -> str:
+    return dates.format_datetime(_moment(value, tz), format, locale=job.get().locale)
+
+
+def plural(value: object, one: str | None = None, other: str | None = None, **more: str) -> str:
+    """The text for the number's plural form in the file's language, with the number in place of #."""
+    if other is None:
+        raise jinja2.TemplateRuntimeError('plural needs the form "other", as in plural(one="# day", other="# days")')
+    text = {"one": one, **more}.get(job.get().language.plural_form(_decimal(value))) or other
+    return text.replace("#", number(value))
+
+
+def _decimal(value: object) -> Decimal:
+    try:
+        exact = Decimal(str(value))
+    except InvalidOperation:
+        exact = Decimal("NaN")
+    if not exact.is_finite() or abs(exact.adjusted()) > _MOST_DIGITS:
+        raise jinja2.TemplateRuntimeError(f"a value is not a number of up to {_MOST_DIGITS} digits")
+    return exact
+
+
+def _moment(value: object, tz: str | None) -> dt.datetime:
+    try:
+        if isinstance(value, int | Decimal):
+            moment = dt.datetime.fromtimestamp(float(value), dt.UTC)
+        else:
+            moment = dt.datetime.fromisoformat(str(value).strip())
+    except (ValueError, OverflowError, OSError):
+        raise jinja2.TemplateRuntimeError("a value is neither an ISO 8601 time nor seconds since 1970") from None
+    try:
+        zone = None if tz in (None, "") else ZoneInfo(str(tz))
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise jinja2.TemplateRuntimeError("a time zone is not a name such as Europe/Berlin") from None
+    if not moment.tzinfo:  # such as a bare date, which must stay on its day
+        return moment.replace(tzinfo=zone or dt.UTC)
+    return moment.astimezone(zone) if zone else moment
+
+
+def _as_filter(function: Callable[..., str]) -> Callable[..., Any]:
+    @jinja2.pass_context  # else Jinja would work out a constant once, in the first reader's locale
+    def unless_null(_: object, value: object, *arguments: Any, **keywords: Any) -> Any:
+        return NULL if value is NULL else function(value, *arguments, **keywords)
+
+    return unless_null
+
+
+FILTERS = {each.__name__: _as_filter(each) for each in (number, currency, date, datetime, plural)}

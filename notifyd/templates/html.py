@@ -1,0 +1,31 @@
+"""What mail readers need of HTML: the styles inline, and a text part beside it."""
+
+import re
+
+import css_inline
+import lxml.html
+from inscriptis.html_engine import Inscriptis
+
+_INLINER = css_inline.CSSInliner(load_remote_stylesheets=False, keep_at_rules=True)
+
+
+def with_styles_inline(html: str) -> str:
+    return _INLINER.inline(html) if "<style" in html.lower() else html
+
+
+def as_text(html: str) -> str:
+    page = lxml.html.document_fromstring(
+        f"<html>{html}".encode(), lxml.html.HTMLParser(encoding="utf-8", remove_comments=True)
+    )
+    # In mail, tables are for layout, and their columns would be padded out side by side.
+    for element in page.iter("table", "tr", "td", "th"):
+        is_cell = element.tag in ("td", "th")
+        element.tag = "span" if is_cell else "div"
+        if is_cell:
+            element.tail = f" {element.tail or ''}"
+    for link in page.iter("a"):
+        address, words = link.get("href", "").strip(), link.text_content().strip()
+        if address.removeprefix("mailto:") not in ("", words) and not address.startswith("#"):
+            link.tail = f" ( {''.join(address.split())} ){link.tail or ''}"
+    lines = (line.strip() for line in Inscriptis(page).get_text().splitlines())
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip() + "\n"

@@ -1,0 +1,129 @@
+"""From a row's template, data and locale to its subject and bodies."""
+
+import contextlib
+import decimal
+import functools
+import json
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from babel import Locale, UnknownLocaleError
+
+from notifyd.mail.content import LONG_NUMBER, Content, InvalidMail, RenderingFailed
+from notifyd.templates import html
+from notifyd.templates.engine import Engine, Job, check_length, job, with_nulls
+from notifyd.templates.files import Folder, fallbacks, is_a_name
+from notifyd.templates.filters import FILTERS
+from notifyd.text import excerpt
+
+MAX_DATA_LENGTH = 5_000_000
+MAX_SUBJECT_LENGTH = 10_000
+FILES = {"subject": "subject.txt", "body_text": "body.txt", "body_html": "body.html"}
+
+_ENOUGH_DIGITS = 250
+
+
+class Templates:
+    def __init__(self, path: Path, usual_locale: str) -> None:
+        self.folder = Folder(path)
+        self._usual_locale = usual_locale
+        self._html, self._text = (Engine(self.folder, FILTERS, is_html=each) for each in (True, False))
+
+    def render(self, content: Content, supplied: Mapping[str, Any]) -> dict[str, str]:
+        """The columns that the row lacks. Raises RenderingFailed, or InvalidMail if no template could help."""
+        name, locale = (content.template or "").strip(), (content.locale or "").strip() or self._usual_locale
+        if not is_a_name(name):
+            raise InvalidMail(f"template: '{excerpt(name, 80)}' is not a name such as reset or orders/shipped")
+        if not fallbacks(locale):
+            raise InvalidMail(f"locale: '{excerpt(locale, 80)}' is not a locale such as de or pt-BR")
+        variables = _variables(content.data)
+        if content.digest_key:  # a digest of one
+            variables = variables | {"items": [variables], "count": 1}
+        variables = {**supplied, **variables}
+
+        own = {column: text for column in FILES if (text := getattr(content, column))}
+        wanted = {column: f"{name}/{file}" for column, file in FILES.items() if column not in own}
+        rendered = {
+            column: text for column, file in wanted.items() if (text := self._file(file, locale, variables)) is not None
+        }
+        whole = own | rendered
+        if whole.keys() <= {"subject"}:
+            raise RenderingFailed(f"template {name}: there is no {name}/body.txt or {name}/body.html in templates.path")
+        if "subject" not in whole:
+            raise RenderingFailed(f"template {name}: there is no {name}/subject.txt in templates.path")
+        if "body_text" not in whole:
+            with _naming_the_place(f"{name}/body.html"):
+                check_length(len(whole["body_html"]))
+                rendered["body_text"] = html.as_text(whole["body_html"])
+        return rendered
+
+    def compile(self, file: str) -> None:
+        """Raises RenderingFailed."""
+        with _naming_the_place(file):
+            self._engine_for(file).get_template(file)
+
+    def _file(self, name: str, locale: str, variables: Mapping[str, Any]) -> str | None:
+        """None if there is no such file."""
+        languages = [*fallbacks(locale), "", *fallbacks(self._usual_locale)]
+        with _naming_the_place(name):
+            if not (chosen := self.folder.choose(name, languages)):
+                return None
+        language, file = chosen
+        job.set(Job(_known(locale, self._usual_locale), _known(language, self._usual_locale), languages))
+        with _naming_the_place(file), decimal.localcontext(prec=_ENOUGH_DIGITS):
+            engine = self._engine_for(file)
+            text = engine.get_template(file).render(variables)
+            if file.endswith(".html"):
+                check_length(len(text := html.with_styles_inline(text)))
+            elif name.endswith(FILES["subject"]):
+                check_length(len(text := " ".join(text.split())), MAX_SUBJECT_LENGTH)
+            if b"\0" in text.encode():
+                raise jinja2.TemplateRuntimeError("the result has a NUL, which PostgreSQL can't store")
+        return text
+
+    def _engine_for(self, file: str) -> Engine:
+        return self._html if file.endswith(".html") else self._text
+
+
+def _variables(data: str | None) -> dict[str, Any]:
+    if data == LONG_NUMBER:
+        raise InvalidMail("data: has a number of over 100 digits")
+    if len(data or "") > MAX_DATA_LENGTH:
+        raise InvalidMail(f"data: is over the limit of {MAX_DATA_LENGTH:,} characters of JSON")
+    try:
+        parsed = json.loads(data or "null", parse_float=decimal.Decimal)
+        if not isinstance(parsed, dict | None):
+            raise InvalidMail('data: must be an object such as {"name": "Ana"}')
+        return dict(with_nulls(parsed or {}))
+    except json.JSONDecodeError as error:
+        raise InvalidMail(f"data: is not JSON: {error}") from None
+    except RecursionError:
+        raise InvalidMail("data: is nested too deeply") from None
+
+
+@functools.lru_cache(maxsize=500)
+def _known(locale: str, usual: str) -> Locale:
+    """The nearest for which there are formats."""
+    for each in (*fallbacks(locale), *fallbacks(usual)):
+        with contextlib.suppress(UnknownLocaleError, ValueError):
+            return Locale.parse(each, sep="-")
+    return Locale("en")
+
+
+@contextlib.contextmanager
+def _naming_the_place(file: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a template can raise whatever Python can
+        # Jinja puts a frame for each template's line into the traceback.
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [
+            f"{each.f_code.co_filename}, line {line}"
+            for each, line in frames
+            if "__jinja_exception__" in each.f_globals
+        ]
+        cause = error.message if isinstance(error, jinja2.TemplateError) else f"{type(error).__name__}: {error}"
+        raise RenderingFailed(excerpt(f"template {lines[-1] if lines else file}: {cause}")) from None

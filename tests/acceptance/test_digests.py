@@ -1,0 +1,171 @@
+import random
+import re
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+
+import psycopg
+import pytest
+
+import notifyd
+from tests.support import cases
+from tests.support.waiting import until
+
+LATER = datetime(2999, 1, 1, tzinfo=UTC)
+LISTED = {"subject": None, "body_text": None, "template": "list", "digest_key": "k"}
+
+
+@pytest.fixture(autouse=True)
+def _template(site):
+    (folder := site.directory / "list").mkdir()
+    (folder / "subject.txt").write_text("{{ count }} from {{ n }}")
+    (folder / "body.txt").write_text("{{ items|map(attribute='n')|join(' ') }}")
+    site.configure(templates={"path": "."})
+
+
+def said(relay):
+    return sorted((mail.message["Subject"], cases.text_of(mail.message)) for mail in relay.mails)
+
+
+def test_rows_of_concurrent_transactions_give_one_mail_and_a_late_commit_starts_the_next(site, relay):
+    daemons = [site.start() for _ in range(3)]
+
+    def insert(numbers):
+        with psycopg.connect(site.url, autocommit=True) as connection:
+            for n in numbers:
+                notifyd.enqueue(connection, recipient="ana@example.com", **LISTED, data={"n": n}, send_after=LATER)
+
+    with psycopg.connect(site.url) as slow:
+        late = notifyd.enqueue(slow, recipient="ana@example.com", **LISTED, data={"n": "late"})
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(insert, [range(first, 200, 4) for first in range(4)]))
+        site.cli("retry", site.rows()[77].id)
+        *merged, digest = site.drained()
+    assert site.finished(late).status == "done"
+    in_order = [str(row.data["n"]) for row in sorted(merged, key=lambda row: (row.created_at, row.id))]
+    assert said(relay) == [("1 from late", "late"), (f"200 from {in_order[0]}", " ".join(in_order[:100]))]
+    assert {(row.status, row.merged_into) for row in merged} == {("merged", digest.id)}
+    assert [(event["id"], event["count"]) for each in daemons for event in each.events("digest_merged")] == [
+        (digest.id, 200)
+    ]
+
+
+def test_it_goes_when_the_first_row_is_due_with_the_strongest_wishes(site, relay):
+    site.start()
+    site.insert(digest_key="k", subject="First", body_text="a\n", send_after=LATER, expires_at=LATER)
+    site.insert(
+        " ANA@example.com", digest_key="k", body_text="b", priority=7, resend_if_uncertain=False, send_after=LATER
+    )
+    due = site.value("SELECT now()") + timedelta(seconds=1)
+    site.insert(digest_key="k", body_text="c", send_after=due, attachments=[])
+    digest = site.drained()[-1]
+    assert said(relay) == [("First (+2 more)", "a\n\nb\n\nc")]
+    assert (digest.priority, digest.resend_if_uncertain, digest.expires_at) == (7, False, None)
+    assert digest.created_at >= due
+
+
+def test_rows_that_differ_or_cannot_be_joined_go_alone(site, relay):
+    site.configure(routes={"bulk": {"host": "127.0.0.1", "port": relay.port, "security": "none"}})
+    differences = [{}, {"recipient": "bo@example.com"}, {"cc": "bo@example.com"}, {"sender": "cy@example.com"}]
+    differences += [{"digest_key": "other"}, {"route": "bulk"}, {"category": "news"}, {"locale": "de"}]
+    unjoinable = [{"raw": b"Subject: Raw\n\nHi"}, {"body_html": "<p>Hi"}, {"body_text": "x " * 60_000}]
+    unjoinable += [{"attachments": [{"filename": "a", "content_base64": ""}]}, {"digest_key": ""}]
+    unjoinable += [LISTED | {"body_text": "Own", "data": {"n": 1}}, LISTED | {"data": {"n": "x", "pad": "x" * 50_000}}]
+    for columns in differences + 2 * unjoinable:
+        site.insert(**{"digest_key": "k"} | columns)
+    own_time = site.insert(digest_key="k", body_html="<p>Later", send_after=LATER)
+    site.run_once()
+    assert Counter(row.status for row in site.rows()) == {"done": len(differences + 2 * unjoinable), "incomplete": 1}
+    assert site.row(own_time).status == "incomplete"
+
+
+def test_cancelled_expired_and_duplicate_rows_are_left_out_and_a_merged_key_is_used(site, relay):
+    site.insert(idempotency_key="sent")
+    site.run_once()
+    for n, columns in enumerate(
+        [
+            {"status": "cancelled"},
+            {"expires_at": "2020-01-01"},
+            {"idempotency_key": "sent"},
+            {"idempotency_key": "a"},
+            {},
+        ]
+    ):
+        site.insert(**LISTED, data={"n": n}, **columns)
+    site.run_once()
+    site.insert(idempotency_key="a")
+    site.run_once()
+    assert said(relay)[0] == ("2 from 3", "3 4")
+    statuses = ["cancelled", "expired", "duplicate", "merged", "merged", "done", "duplicate"]
+    assert [row.status for row in site.rows()[1:]] == statuses
+
+
+def test_the_commands_lead_to_the_digest_and_count_no_failure(site):
+    first, second = site.insert(digest_key="k", send_after=LATER), site.insert(digest_key="k", send_after=LATER)
+    assert "it waits for a digest" in site.cli("show", first).stdout
+    site.cli("pause")
+    site.cli("retry", first)
+    site.run_once()
+    assert site.count("queue") == 2
+    site.cli("resume")
+    site.run_once()
+    assert (site.json("show", second)["merged_into"], site.json("show", 3)["merged_rows"]) == (3, [1, 2])
+    assert re.search(r"digest of rows +1, 2", site.cli("show", 3).stdout)
+    for command in ("retry", "cancel"):
+        assert f"merged into a digest, so {command} row 3" in site.cli(command, first, expect=1).stderr
+    assert site.json("retry", "--since", "1h") == []
+    status = site.json("status")
+    assert (status["outcomes"], status["errors"]) == ({"done": 1, "merged": 2}, [])
+
+
+def test_other_mail_goes_while_a_merge_is_under_way(site, relay):
+    site.sql("""
+        CREATE FUNCTION hold() RETURNS trigger LANGUAGE plpgsql AS
+            'BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NEW; END';
+        CREATE TRIGGER hold BEFORE UPDATE ON notifyd.queue FOR EACH ROW
+            WHEN (NEW.status = 'merged') EXECUTE FUNCTION hold()
+    """)
+    site.insert(digest_key="k"), site.insert(digest_key="k")
+    with site.transaction("SELECT pg_advisory_xact_lock(1)"):
+        daemon = site.start()
+        until(site.blocked_sessions)
+        assert site.finished(site.insert("bo@example.com")).status == "done"
+        daemon.kill()
+    site.start()
+    site.drained()
+    assert relay.received() == {"ana@example.com": 1, "bo@example.com": 1}
+
+
+def test_a_group_that_the_application_will_not_have_merged_goes_singly(site, relay):
+    site.sql("ALTER TABLE notifyd.queue ADD CHECK (recipient <> 'ana@example.com' OR status <> 'merged')")
+    for address in 2 * ["ana@example.com", "bo@example.com"]:
+        site.insert(address, digest_key="k")
+    site.run_once()
+    assert relay.received() == {"ana@example.com": 2, "bo@example.com": 1}
+
+
+def test_through_kills_and_cancels_each_row_is_in_one_mail_or_cancelled(site, relay):
+    site.configure(processor={"lease": "1s"}, retry={"base_delay": "100ms"})
+    chance, daemons = random.Random(0), [site.start() for _ in range(3)]
+    for wave in range(6):
+        site.sql(
+            "INSERT INTO notifyd.queue (recipient, digest_key, body_text, send_after)"
+            " SELECT 'user' || n %% 30 || '@example.com', 'k', n, now() + random() * interval '0.5 s'"
+            " FROM generate_series(%s::int, %s::int) AS n",
+            *(wave * 300, wave * 300 + 299),
+        )
+        sent = len(relay.mails)
+        until(lambda sent=sent: len(relay.mails) > sent)
+        site.sql("""
+            UPDATE notifyd.queue SET status = 'cancelled' WHERE id IN (
+                SELECT id FROM notifyd.queue WHERE status = 'incomplete' AND digest_key = 'k' AND id % 7 = 0
+                FOR UPDATE SKIP LOCKED
+            )
+        """)
+        daemons.pop(chance.randrange(3)).kill()
+        daemons.append(site.start())
+    rows = [row for row in site.drained() if row.digest_key]
+    mails = {mail.header("Message-ID"): mail.message.get_content().split() for mail in relay.mails}
+    copies = Counter(line for lines in mails.values() for line in lines)
+    assert (len(rows), set(copies.values())) == (1800, {1})
+    assert all(copies[row.body_text] == (row.status != "cancelled") for row in rows if row.status != "uncertain")

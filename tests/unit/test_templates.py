@@ -1,0 +1,186 @@
+import json
+import os
+
+import pytest
+
+from notifyd.demo.daemon import EXAMPLE_TEMPLATES
+from notifyd.mail.content import Content, InvalidMail, RenderingFailed
+from notifyd.templates.checking import trials
+from notifyd.templates.rendering import Templates
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "templates/t").mkdir(parents=True)
+    (tmp_path / "templates/t/subject.txt").write_text("Hello\n")
+    return tmp_path / "templates"
+
+
+@pytest.fixture
+def render(folder):
+    templates = Templates(folder, "en")
+
+    def render(files, data=None, **columns):
+        for name, text in files.items():
+            (folder / name).write_bytes(text.encode())
+        data = data if isinstance(data, str | None) else json.dumps(data)
+        return templates.render(Content(None, **{"template": "t", "data": data} | columns), {})
+
+    return render
+
+
+@pytest.fixture
+def text(render):
+    return lambda source, data=None, **columns: render({"t/body.txt": source}, data, **columns)["body_text"]
+
+
+def test_values_are_escaped_in_html_alone_and_never_evaluated(render):
+    value = "{{ 7*7 }} <script>'&'</script>\r\nBcc: eve@example.com"
+    use = '{% from "macros.txt" import say %}{{ say(v) }}'
+    files = {"macros.txt": "{% macro say(x) %}{{ x }}{% endmacro %}"}
+    mail = render(files | dict.fromkeys(["t/subject.txt", "t/body.txt", "t/body.html"], use), {"v": value})
+    assert (mail["subject"], mail["body_text"]) == (value.replace("\r\n", " "), value)
+    assert mail["body_html"].startswith("{{ 7*7 }} &lt;script&gt;&#39;&amp;")
+
+
+@pytest.mark.parametrize("column", ["template", "locale"])
+@pytest.mark.parametrize("value", ["../../etc/passwd", "/etc/passwd", "t/../../outside", "..", "t\\..", "a" * 5000])
+def test_a_path_in_a_row_reads_nothing(render, column, value):
+    with pytest.raises(InvalidMail, match=f"{column}: '"):
+        render({"t/body.txt": "Hi"}, **{column: value})
+
+
+@pytest.mark.parametrize(
+    ("source", "data", "expected"),
+    [
+        ("{% if note %}x{% else %}none{% endif %}{% if order.note %}x{% endif %}", {"order": {}}, "none"),
+        ("{{ order.items }} {{ order['keys'] }} {{ items }}", {"order": {"items": 1, "keys": 2}, "items": 3}, "1 2 3"),
+        ("{% for key, value in order|items %}{{ key }}={{ value }}{% endfor %}", {"order": {"a": 1}}, "a=1"),
+        ("[{{ n }}{{ n ~ '' }}{{ n|upper }}{{ l|join }}{{ n|number }}{{ n|date }}]", {"n": None, "l": [None]}, "[]"),
+        (
+            "{{ n|default('x') }} {{ n is none }} {{ l }} {{ l|tojson }}",
+            {"n": None, "l": [None]},
+            "x True [null] [null]",
+        ),
+        ("{{ a }} {{ a * 1.5 }} {{ b }}", '{"a": 0.10, "b": 0.00000001}', "0.10 0.150 0.00000001"),
+    ],
+)
+def test_json_reads_as_json(text, source, data, expected):
+    assert text(source, data) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{{ name }}", "'name' is undefined"),
+        ("{{ order.items }}", "there is no key 'items'"),
+        ("{{ [name] }}", "'name' is undefined"),
+        ("{% for x in lines %}{% endfor %}", "'lines' is undefined"),
+        ("{{ name|currency('EUR') }}", "'name' is undefined"),
+        ("{% if %}", "Expected an expression"),
+        ("{% include 'gone.txt' %}", "there is no file gone.txt"),
+        ("{{ 1 // 0 }}", "ZeroDivisionError"),
+        ("{{ secret|number }}", "not a number"),
+        ("{{ secret|date }}", "neither an ISO 8601 time"),
+        ("{{ 0|date('../../etc/passwd') }}", "a time zone is not a name"),
+        ("{{ secret.__class__ }}", "unsafe"),
+        ("{% for a in many %}{% for b in many %}{% endfor %}{% endfor %}", "200,000 turns"),
+        ("{% for a in range(1000000) %}{% endfor %}", "Range too big"),
+        (
+            "{% macro m(n) %}{% if n %}{{ m(n - 1) }}{{ m(n - 1) }}{% endif %}{% endmacro %}{{ m(60) }}",
+            "over the limit",
+        ),
+        ("{% for a in many %}{{ secret * 1000 }}{% endfor %}", "2,000,000 characters"),
+        ("{% set s %}{% for a in many %}" + "x" * 5000 + "{% endfor %}{% endset %}", "2,000,000 characters"),
+        ("{{ secret * 10000000000 }}", "2,000,000 characters"),
+        ("{{ 9 ** 999999999 }}", "exponent"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_a_failure_names_the_file_the_line_and_the_cause(text, source, cause):
+    with pytest.raises(RenderingFailed, match=rf"^template t/body\.txt(, line 2)?: .*{cause}") as raised:
+        text(f"Hi\n{source}", {"order": {}, "secret": "hunter2", "many": [0] * 1000})
+    assert "hunter2" not in str(raised.value)
+    assert ", line 2" in str(raised.value) or "characters" in cause
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [("[1]", "must be an object"), (json.dumps({"a": "x" * 5_000_000}), "over the limit"), ('{"a":' * 9000, "deeply")],
+    ids=["array", "large", "deep"],
+)
+def test_data_that_no_template_could_use(text, data, cause):
+    with pytest.raises(InvalidMail, match=f"data: .*{cause}"):
+        text("Hi", data)
+
+
+@pytest.mark.parametrize(
+    ("source", "locale", "expected"),
+    [
+        ("{{ 1234567.8915|number }}; {{ 2.5|number(2) }}", "de", "1.234.567,8915; 2,50"),
+        ("{{ 1234567.8915|number }}", "xx-YY", "1,234,567.8915"),
+        ("{{ big|currency('USD') }}", "en", "$123,456,789,012,345,678,901,234,567,890.125"),
+        ("{{ '12.5'|currency('eur') }}", "de_DE.UTF-8", "12,50\xa0€"),
+        ("{{ 1200|currency('JPY') }}", "pt_br", "JP¥\xa01.200"),
+        ("{{ at|date('Asia/Tokyo', 'long') }}", "de", "2. März 2026"),
+        ("{{ '2026-03-01'|date('America/Los_Angeles') }}", "en", "Mar 1, 2026"),
+        ("{{ at|datetime(tz='Europe/Berlin', format='short') }}", "de", "02.03.26, 00:30"),
+        ("{{ 0|datetime(format='yyyy HH:mm') }}", None, "1970 00:00"),
+    ],
+)
+def test_filters_follow_the_rows_locale(text, source, locale, expected):
+    data = '{"big": 123456789012345678901234567890.125, "at": "2026-03-01T23:30:00Z"}'
+    text(source, data, locale="fr")  # another reader first
+    assert text(source, data, locale=locale) == expected
+
+
+def test_plurals_follow_the_files_language(render):
+    files = {
+        "t/body.txt": '{{ n|plural("# day", "# days") }}',
+        "t/body.ru.txt": '{{ n|plural(one="# день", few="# дня", other="# дней") }}',
+    }
+    cases = [(1, "en"), (1000, "en"), (21, "ru"), (3, "ru"), (5, "ru"), (21, "uk")]
+    said = [render(files, {"n": n}, locale=locale)["body_text"] for n, locale in cases]
+    assert said == ["1 day", "1,000 days", "21 день", "3 дня", "5 дней", "21 days"]
+
+
+def test_each_file_falls_back_by_itself(render):
+    files = {
+        "t/subject.pt.txt": "Olá",
+        "t/body.txt": "any",
+        "t/body.pt-BR.txt": "\ufeffbr {% include 'end.txt' %}\r\n",
+        "end.txt": "bye",
+        "end.pt.txt": "tchau",
+    }
+    assert list(render(files, locale="pt_br").values()) == ["Olá", "br tchau"]
+    assert list(render(files, locale="pt-PT").values()) == ["Olá", "any"]
+    assert list(render(files, locale="de").values()) == ["Hello", "any"]
+
+
+def test_what_the_row_sets_itself_wins(render):
+    files = {"t/subject.txt": "{{ missing }}", "t/body.txt": "{{ missing }}", "t/body.html": "<p>Hi</p>"}
+    assert render(files, subject="Own", body_text="Own") == {"body_html": "<p>Hi</p>"}
+
+
+def test_styles_are_inlined_and_the_text_keeps_its_links(render, relay):
+    page = f"""<link rel="stylesheet" href="http://127.0.0.1:{relay.port}/a.css"><title>Title</title>
+        <style>p {{ color: red }} @media (max-width: 400px) {{ p {{ color: blue }} }}</style>
+        <table><tr><td>
+        <p>Grüße, <a href="{{{{ url }}}}">reset it</a>.</p><p><a href="x:y">x:y</a></p></td></tr></table>"""
+    mail = render({"t/body.html": page}, {"url": "https://example.com/?a=1&b=2"})
+    assert ('<p style="color: red;">' in mail["body_html"], "@media" in mail["body_html"]) == (True, True)
+    assert mail["body_text"] == "Grüße, reset it ( https://example.com/?a=1&b=2 ).\n\nx:y\n"
+    assert relay.connections == 0
+
+
+def test_a_change_is_seen_even_with_the_same_time(render, folder):
+    for word in ("first", "second"):
+        (folder / "layout.txt").write_text(word)
+        os.utime(folder / "layout.txt", (0, 0))
+        assert render({"t/body.txt": "{% extends 'layout.txt' %}"} if word == "first" else {})["body_text"] == word
+
+
+def test_the_examples_render_in_both_languages():
+    results = dict(trials(Templates(EXAMPLE_TEMPLATES, "en")))
+    assert set(results.values()) == {None}
+    assert {"reset/example.json, in de", "comments/example.json"} <= results.keys()
