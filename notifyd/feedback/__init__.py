@@ -1,0 +1,1 @@
+"""What comes back after a mail was sent: bounces, delays and complaints."""
