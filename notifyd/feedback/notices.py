@@ -71,14 +71,15 @@ def failed_recipients(mail: Pieces) -> list[str]:
     """From the surest source that names any."""
     senders = mail.headers.every("to", "from") + mail.returned.every("from", "return-path", "reply-to", "message-id")
     not_recipients = {address.lower() for address in addresses_in(*senders)}
-    listed, mentioned = [], []
+    listed: list[str] = []
+    mentioned: list[str] = []
     for line in _lines(mail.notice):
         for address in addresses_in(line)[:_MAX_ADDRESSES_IN_LINE]:
-            if address.lower() not in not_recipients and not _HELP_DESK.match(address):
-                if _LISTED.search(line.partition(address)[0]):
-                    listed.append(address)
-                else:
-                    mentioned.append(address)
+            before, _, after = line.partition(address)
+            if before in ("", "<") and after.startswith((":", ">:")) and "sender" not in after.lower():
+                listed.append(address)  # a heading, whoever it names
+            elif address.lower() not in not_recipients and not _HELP_DESK.match(address):
+                (listed if _LISTED.search(before) else mentioned).append(address)
     return addresses_in(*mail.headers.every("x-failed-recipients")) or listed or mentioned or sole_recipient(mail)
 
 

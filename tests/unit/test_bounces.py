@@ -158,6 +158,12 @@ def test_each_recipient_of_a_plain_bounce_has_its_own_cause(headers):
     assert {found.message_id for found in read_reports(plain(text, headers))} == {"<first@example.org>"}
 
 
+@pytest.mark.parametrize("address", ["support@example.com", "shop@example.org"])
+def test_a_help_desk_or_the_sender_can_be_a_recipient(address):
+    text = f"<ana@example.com>:\nRefused\n\n<{address}>:\nNo such user"
+    assert outcomes(plain(text)) == [("bounced", "ana@example.com", False), ("bounced", address, True)]
+
+
 def test_the_returned_mail_names_the_recipient_but_never_the_cause():
     text = f"Not delivered. Write to support@example.net.\n\n--- Original message ---\n\n{ORIGINAL}"
     assert outcomes(plain(text)) == [("bounced", "ana@example.com", False)]
