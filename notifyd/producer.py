@@ -185,6 +185,6 @@ def _as_json(value: object) -> str:
 
 
 def _text(name: str, text: str, *, has_nul: bool = False) -> str:
-    if has_nul or re.search("[\0\ud800-\udfff]", text):
+    if has_nul or "\0" in text or (not text.isascii() and re.search("[\ud800-\udfff]", text)):
         raise InvalidMail(f"{name}: has a NUL or a lone surrogate, which PostgreSQL can't store")
     return text

@@ -396,7 +396,7 @@ CREATE INDEX  IF NOT EXISTS queue_due_by_route ON notifyd.queue ((coalesce(nulli
 
 CREATE INDEX  IF NOT EXISTS queue_digests_due ON notifyd.queue ((coalesce(nullif(lower(btrim(substr(route, 1, 100))), ''), 'default')), due_at) WHERE status = 'incomplete' AND retries_left > 0 AND claim IS NULL AND digest_key IS NOT NULL AND digest_lead IS NULL;
 
-CREATE INDEX  IF NOT EXISTS queue_digest_groups ON notifyd.queue (hashtextextended(digest_key || lower((btrim(coalesce(recipient, '')) || btrim(coalesce(cc, ''))) || btrim(coalesce(bcc, ''))), 0)) WHERE status = 'incomplete' AND retries_left > 0 AND claim IS NULL AND digest_key IS NOT NULL AND digest_lead IS NULL;
+CREATE INDEX  IF NOT EXISTS queue_digest_groups ON notifyd.queue (hashtextextended(digest_key || lower((btrim(coalesce(recipient, '')) || btrim(coalesce(cc, ''))) || btrim(coalesce(bcc, ''))), 0)) WHERE status = 'incomplete' AND digest_key <> '' AND digest_lead IS NULL;
 
 CREATE INDEX  IF NOT EXISTS queue_merged_into ON notifyd.queue (merged_into) WHERE merged_into IS NOT NULL;
 

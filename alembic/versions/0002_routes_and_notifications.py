@@ -213,6 +213,7 @@ WAITING = "status = 'incomplete' AND retries_left > 0 AND claim IS NULL"
 ROUTE = "coalesce(nullif(lower(btrim(substr(route, 1, 100))), ''), 'default')"
 CLAIMABLE = f"{WAITING} AND (digest_key IS NULL OR digest_lead IS NOT NULL)"
 COLLECTING = f"{WAITING} AND digest_key IS NOT NULL AND digest_lead IS NULL"
+IN_A_GROUP = "status = 'incomplete' AND digest_key <> '' AND digest_lead IS NULL"
 DIGEST_BUCKET = (
     "hashtextextended(digest_key ||"
     " lower((btrim(coalesce(recipient, '')) || btrim(coalesce(cc, ''))) || btrim(coalesce(bcc, ''))), 0)"
@@ -222,7 +223,7 @@ DIGEST_BUCKET = (
 INDEXES = {
     "queue_due_by_route": f"ON notifyd.queue (({ROUTE}), priority, due_at, id) WHERE {CLAIMABLE}",
     "queue_digests_due": f"ON notifyd.queue (({ROUTE}), due_at) WHERE {COLLECTING}",
-    "queue_digest_groups": f"ON notifyd.queue ({DIGEST_BUCKET}) WHERE {COLLECTING}",
+    "queue_digest_groups": f"ON notifyd.queue ({DIGEST_BUCKET}) WHERE {IN_A_GROUP}",
     "queue_merged_into": "ON notifyd.queue (merged_into) WHERE merged_into IS NOT NULL",
     "audit_merged_into": "ON notifyd.audit (merged_into) WHERE merged_into IS NOT NULL",
     "audit_message_id": "ON notifyd.audit (hashtextextended(message_id, 0)) WHERE message_id IS NOT NULL",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from notifyd.store.database import BY_INDEX, Database, Found
-from notifyd.store.fragments import COLLECTING, DIGEST_BUCKET, MAY_HAVE_GONE, ROUTE
+from notifyd.store.fragments import COLLECTING, DIGEST_BUCKET, IN_A_GROUP, MAY_HAVE_GONE, ROUTE, WAITING
 from notifyd.store.schema import IS_CURRENT
 from notifyd.store.states import OVERDUE
 
@@ -61,7 +61,8 @@ _MERGE = f"""{BY_INDEX} SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergej
                 nullif(max(coalesce(expires_at, 'infinity')), 'infinity') AS last_expiry
             FROM (
                 SELECT id, created_at, priority, retries_left, resend_if_uncertain, expires_at FROM notifyd.queue
-                WHERE {COLLECTING} AND {DIGEST_BUCKET} = bucket AND {_GROUP} = alike AND {_JOINABLE}
+                WHERE {IN_A_GROUP} AND {DIGEST_BUCKET} = bucket AND {_GROUP} = alike AND ({WAITING}) IS TRUE
+                    AND {_JOINABLE}
                 LIMIT {MAX_ROWS} {_LOCKED}
             ) AS members
         ) AS summed

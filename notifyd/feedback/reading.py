@@ -6,9 +6,9 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 from notifyd.feedback import notices
-from notifyd.feedback.causes import enhanced_code, is_bad_address
 from notifyd.feedback.notices import addresses_in
 from notifyd.feedback.pieces import Fields, Pieces, take_apart
+from notifyd.smtp.causes import enhanced_code, is_bad_address
 from notifyd.text import excerpt
 
 MAX_BYTES = 1_000_000
@@ -24,8 +24,8 @@ _KIND_OF_ACTION: dict[str, Kind] = {
     "delayed": "delayed",
 }
 _RECIPIENT_FIELDS = ("original-recipient", "final-recipient", "action", "status", "diagnostic-code")
-# Postfix and Exim say only in the notice that it wasn't the recipient that was refused.
-_OTHER_STAGE = re.compile(r"(in reply to|after|after pipelined) (end of DATA|DATA|MAIL FROM)", re.IGNORECASE)
+# Postfix and Exim say only in the notice what was refused.
+_STAGE = re.compile(r"(in reply to|after|after pipelined) (end of DATA|DATA|MAIL FROM|RCPT TO)", re.IGNORECASE)
 _NO_COMPLAINT = ("not-spam", "auth-failure")
 _MESSAGE_ID = re.compile(r"<([!-;=?-~]{1,900}+)>|^([!-;=?-~]{1,900}+)$")
 _QUEUE_ID_FIELD = re.compile(r"x-[\w-]*queue-?id|original-envelope-id")
@@ -111,7 +111,7 @@ def _from_blocks(blocks: list[dict[str, str]], mail: Pieces) -> Iterator[_Findin
         if addresses and (kind := _KIND_OF_ACTION.get(block["action"].lower().partition(" ")[0])):
             section = in_notice.get(addresses[0], "")
             diagnostic = block.get("diagnostic-code") or section
-            if (stage := _OTHER_STAGE.search(section)) and stage[0] not in diagnostic:
+            if (stage := _STAGE.search(section)) and stage[0] not in diagnostic:
                 diagnostic += f" ({stage[0]})"
             status = enhanced_code(f"{block.get('status', '')} {diagnostic}")
             yield _Finding(kind, addresses[0], status, diagnostic)

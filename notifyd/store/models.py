@@ -21,7 +21,7 @@ from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from notifyd.rows import Status
-from notifyd.store.fragments import ADDRESSEES, CLAIMABLE, COLLECTING, DIGEST_BUCKET, FINISHED, ROUTE
+from notifyd.store.fragments import ADDRESSEES, CLAIMABLE, COLLECTING, DIGEST_BUCKET, FINISHED, IN_A_GROUP, ROUTE
 
 SCHEMA = "notifyd"
 
@@ -123,7 +123,7 @@ class Queue(Message, Base):
         CheckConstraint("hand_over IS NULL OR claim IS NOT NULL", name="queue_hand_over_has_a_claim"),
         Index("queue_due_by_route", text(ROUTE), "priority", "due_at", "id", postgresql_where=text(CLAIMABLE)),
         Index("queue_digests_due", text(ROUTE), "due_at", postgresql_where=text(COLLECTING)),
-        Index("queue_digest_groups", text(DIGEST_BUCKET), postgresql_where=text(COLLECTING)),
+        Index("queue_digest_groups", text(DIGEST_BUCKET), postgresql_where=text(IN_A_GROUP)),
         Index("queue_merged_into", "merged_into", postgresql_where=text("merged_into IS NOT NULL")),
         Index("queue_claimed", "claim", postgresql_where=text("claim IS NOT NULL")),
         Index("queue_finished", "id", postgresql_where=text(FINISHED)),

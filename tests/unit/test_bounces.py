@@ -3,16 +3,16 @@ import random
 
 import pytest
 
-from notifyd.feedback.causes import enhanced_code, is_bad_address
 from notifyd.feedback.reading import MAX_BYTES, MAX_REPORTS, Report, read_reports
+from notifyd.smtp.causes import enhanced_code, is_bad_address
 
 CAUSES = """
 bad   -      550 5.1.1 No such user
-bad   -      550 No such user here
+bad   -      550 No such user here (in reply to RCPT TO)
 bad   -      550 <full.spam@example.com>: Recipient address rejected: User unknown in relay recipient table
 bad   -      550 Unrouteable address
 bad   -      556 5.1.10 Recipient address has null MX
-bad   -      550 The account that you tried to reach does not exist
+other -      550 The account that you tried to reach does not exist
 bad   5.0.0  smtp; 550 5.1.6 Gone
 bad   5.1.1  smtp; 550 Requested action not taken
 bad   5.4.4  Host or domain name not found. Name service error for name=example.invalid type=A

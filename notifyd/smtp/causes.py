@@ -35,6 +35,8 @@ _OTHER_CAUSE = words(
     r"(?<!to )(?<!to the )\bsender|\b(mail|envelope).from\b|\bfrom:? (address|domain|header)|return.(path|address)",
     r"\b(helo|ehlo)\b|client host|\byour (ip|domain|host|server|(e-?mail )?address)",
 )
+_SERVERS_REPLY = re.compile(r"(?<![\w.])5[0-5]\d(?![\w.])")
+_AT_RCPT = words(r"\brcpt\b|(not|n't) like recipient|recipient (address )?rejected")
 _AFTER_THE_BODY = words(r"end of data|(after|reply to|like our) (the )?(data|final dot)")
 
 _WHO = r"(user(name| name| ?id)?|recipient|mailbox|address(ee)?|account|alias|local.part|rcpt)s?"
@@ -42,11 +44,14 @@ _WHERE = r"(host|domain)( ?name)?"
 _IS_MISSING = r"(unknown(?! (error|reason))|(not|n't) (be |been )?(found|known)|(not|n't|no longer) exist)"
 _DOES_NOT_EXIST = words(
     rf"\b(unknown|no such|invalid|non-?existent) (or illegal )?(local |virtual |e-?mail |mail )?{_WHO}\b",
-    rf"\b({_WHO}|{_WHERE})\b[^.:;]{{0,40}}{_IS_MISSING}",
+    rf"\b{_WHO}\b[^.:;]{{0,40}}{_IS_MISSING}",
     rf"\b{_WHO} (is |was )?(invalid|not (valid|recogni[sz]ed|listed)|has moved)|not a (valid|known) {_WHO}",
     rf"\b(no|any) {_WHO} (here|found|by th|with th)|(can ?not|can't|could ?n[o']t|unable to) find (the )?{_WHO}",
     r"recip(ient)?notfound|bad destination (mailbox|e-?mail|system|host)|dd this user doesn't have an? ",
     r"^(smtp; ?)?55\d[ -][\d. :]*+(unknown|not found|does not exist)\W*$|no longer on (this )?server",
+)
+_NO_SUCH_DOMAIN = words(
+    rf"\b{_WHERE}\b[^.:;]{{0,40}}{_IS_MISSING}",
     rf"\b(unknown|no such|non-?existent|unroute?able) (mail )?{_WHERE}|unroute?able address|nxdomain",
     r"couldn't find any host|null mx|\bno mx (records? )?(found )?for|domain[^.;]{0,40} does not accept (e-?)?mail",
 )
@@ -69,5 +74,7 @@ def is_bad_address(status: str | None, diagnostic: str) -> bool:
         return False
     if code in _NO_SUCH_RECIPIENT:
         return True
-    # A server that took the recipient and then refuses the body is often a filter that pretends.
-    return bool(_DOES_NOT_EXIST.search(text)) and not _AFTER_THE_BODY.search(text)
+    # A filter may pretend with these words, so another server's count only if it said them of the recipient.
+    is_of_the_recipient = _AT_RCPT.search(text) or not _SERVERS_REPLY.search(text) or _NO_SUCH_DOMAIN.search(text)
+    says_so = _DOES_NOT_EXIST.search(text) or _NO_SUCH_DOMAIN.search(text)
+    return bool(says_so and is_of_the_recipient) and not _AFTER_THE_BODY.search(text)
