@@ -11,10 +11,10 @@ dev: .venv/installed  ## a database to queue mail on, and an inbox that shows it
 	@scripts/need postgresql
 	@$(BIN)/notifyd dev $(ARGS)
 
-# Without PgBouncer, systemd-analyze, OpenSSL or Node the suite still runs, and the tests that need them fail.
+# Without the other programs the suite still runs, and the tests that need them fail.
 test: .venv/installed-dev build/node_modules/pg  ## the suite, against real PostgreSQL and real sockets
 	@scripts/need postgresql
-	-@scripts/need pgbouncer systemd openssl
+	-@scripts/need pgbouncer systemd openssl chromium nginx dovecot-imapd
 	$(BIN)/pytest -q --numprocesses 4 --dist worksteal
 
 lint: .venv/installed-dev
@@ -38,7 +38,7 @@ chaos: .venv/installed-dev  ## 20,000 mails through every kind of fault
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 interop: .venv/installed-dev  ## real mail servers, and the client in clean environments
-	@scripts/need postgresql postfix sasl2-bin libsasl2-modules
+	@scripts/need postgresql postfix sasl2-bin libsasl2-modules dovecot-imapd
 	@scripts/need-from-conda mailpit mailpit build/mailpit
 	@scripts/need-from-conda python3.13 python=3.13 build/python
 	PATH="$$PATH:$(CURDIR)/build/mailpit/bin:$(CURDIR)/build/python/bin:/usr/sbin" $(BIN)/pytest -q tests/interop $(ARGS)

@@ -4,13 +4,9 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from sqlalchemy import NullPool, create_engine
-
-from benchmarks import workload
 from benchmarks.scale import MILLION, SEARCHABLE, SENT, Results
 from benchmarks.sink import Sink
-from benchmarks.systems import ROOT, Notifyd, peak_megabytes
-from notifyd import enqueue_many
+from benchmarks.systems import ROOT, Notifyd
 from notifyd.demo.postgres import ThrowawayPostgres, free_port
 
 BACKLOG = 100_000
@@ -26,7 +22,7 @@ def routes(postgres: ThrowawayPostgres) -> Results:
             if trouble == "paused":
                 notifyd.command("pause", "--route", "bulk")
             with notifyd.running():
-                _, *waits = (_seconds_to_send_one(notifyd, sink) for _ in range(31))
+                _, *waits = (seconds_to_send_one(notifyd, sink) for _ in range(31))
                 yield f"a row beside 100,000 on a route that is {trouble}", f"{1000 * max(waits):.0f} ms at most"
                 if trouble == "flat out":
                     notifyd.command("pause", "--route", "bulk")
@@ -36,7 +32,7 @@ def routes(postgres: ThrowawayPostgres) -> Results:
                     yield "from `pause` to the last mail", f"{1000 * (bulk.arrivals[-1][0] - paused_at):.0f} ms"
 
 
-def _seconds_to_send_one(notifyd: Notifyd, sink: Sink) -> float:
+def seconds_to_send_one(notifyd: Notifyd, sink: Sink) -> float:
     time.sleep(0.1)
     arrived, began = len(sink.arrivals), time.monotonic()
     notifyd.fill(1)
@@ -66,36 +62,3 @@ def upgrade(postgres: ThrowawayPostgres) -> Results:
             time.sleep(0.01)
         result = f"{migration.result():.0f} s; the slowest INSERT took {1000 * longest:.0f} ms"
         yield "`migrate` from 0001, with 1,000,000 audit rows", result
-
-
-def client(postgres: ThrowawayPostgres) -> Results:
-    mails = [
-        {"recipient": mail["to"], "subject": mail["subject"], "body_text": mail["text"], "body_html": mail["html"]}
-        for mail in workload.mails(3000)
-    ]
-    with Sink() as sink, Notifyd(postgres, sink) as system:
-        engine = create_engine(system.url.replace("postgresql", "postgresql+psycopg"), poolclass=NullPool)
-        with engine.connect() as through_sqlalchemy:
-            for name, connection in (("psycopg", system.database), ("SQLAlchemy", through_sqlalchemy)):
-                began = time.monotonic()
-                enqueue_many(connection, mails)
-                yield f"enqueue_many of 3,000 mails, through {name}", f"{time.monotonic() - began:.1f} s"
-
-
-def digests(postgres: ThrowawayPostgres) -> Results:
-    for name, rows, groups in (("100,000 rows in one group", BACKLOG, 1), ("10,000 groups of three", 30_000, 10_000)):
-        with Sink() as sink, Sink() as bulk, Notifyd(postgres, sink) as notifyd:
-            route = {"HOST": "127.0.0.1", "PORT": str(bulk.port), "SECURITY": "none"}
-            notifyd.environment |= {f"NOTIFYD_ROUTES__BULK__{key}": value for key, value in route.items()}
-            with notifyd.idle() as daemon:
-                notifyd.insert(
-                    rows, recipient=f"'user' || mod(n, {groups}) || '@example.com'", digest_key="'k'", route="'bulk'"
-                )
-                began, waits = time.monotonic(), []
-                while len(bulk.arrivals) < groups:
-                    waits.append(_seconds_to_send_one(notifyd, sink))
-                other = f"other mail took {1000 * max(waits):.0f} ms at most"
-                yield (
-                    f"digests: {name}",
-                    f"sent in {time.monotonic() - began:.0f} s and {peak_megabytes(daemon):.0f} MB; {other}",
-                )

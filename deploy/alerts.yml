@@ -53,3 +53,24 @@ groups:
         expr: sum(increase(notifyd_messages_total{status=~"rejected|partial"}[1h])) > 10
         labels: {severity: ticket}
         annotations: {summary: "Over ten mails were rejected in an hour. Run notifyd status."}
+
+      # Providers review an account at about 5% of bounces, and mailbox hosts at 0.3% of complaints.
+      - alert: NotifydManyBounces
+        expr: >-
+          max(notifyd_feedback_last_day{kind="bounced"} > 10)
+          / sum(increase(notifyd_attempts_total{outcome="sent"}[1d])) > 0.04
+        labels: {severity: ticket}
+        annotations: {summary: "Over 4% of the last day's mail bounced. Run notifyd suppressions list."}
+
+      - alert: NotifydManyComplaints
+        expr: >-
+          max(notifyd_feedback_last_day{kind="complained"} > 2)
+          / sum(increase(notifyd_attempts_total{outcome="sent"}[1d])) > 0.001
+        labels: {severity: ticket}
+        annotations: {summary: "Over 0.1% of the last day's mail drew a complaint. Run notifyd suppressions list."}
+
+      - alert: NotifydMailboxDown
+        expr: notifyd_mailbox_up == 0
+        for: 1h
+        labels: {severity: ticket}
+        annotations: {summary: "Bounces can't be read from {{ $labels.mailbox }}. Run notifyd check."}

@@ -3,6 +3,7 @@
 The standard library's parsers guess, and drop what they can't read. This one names each entry that it can't read.
 """
 
+import contextlib
 import email.policy
 import re
 from collections.abc import Iterator
@@ -91,6 +92,19 @@ def ascii_domain(domain: str) -> str:
     if not _DOMAIN.fullmatch(encoded):
         raise AddressError("has no valid domain")
     return encoded
+
+
+def spellings(address: str) -> list[str]:
+    """The ways in which somebody may have written a wire address, beyond the case of its ASCII letters."""
+    if address.isascii() and "xn--" not in address and '"' not in address:
+        return [address]
+    local_part, _, domain = address.rpartition("@")
+    domains = {domain}
+    with contextlib.suppress(UnicodeError):
+        domains.add(idna.decode(domain))
+    # PostgreSQL's lower() knows no other letters in the C locale.
+    cases = {local_part, local_part.lower(), local_part.upper(), local_part.title()}
+    return sorted({f"{form}@{each}" for case in cases for form in (case, case.strip('"')) for each in domains})
 
 
 def _entries(text: str) -> Iterator[str]:

@@ -53,6 +53,8 @@ class Claimed:
     claimed_at: float
     """On the monotonic clock."""
     clock_offset: float
+    anybody_is_blocked: bool = False
+    """If not, a row with no category needs no look at the suppressions."""
 
     def database_time(self, now: float) -> datetime:
         """A monotonic time by the database's clock, whatever the host's says."""

@@ -120,6 +120,7 @@ ARCHIVED = (
     "created_at",
     "handed_over_at",
     "message_id",
+    "date_header",
     "last_error",
     "attempts",
     "recipient_status",

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from notifyd.config.settings import RelaySettings
+from notifyd.config.settings import OAuth2Settings, RelaySettings
 from notifyd.log import log
 from notifyd.smtp.dialer import Dialer
 from notifyd.smtp.oauth import Tokens
@@ -11,10 +11,12 @@ from notifyd.store.tokens import StoredToken
 
 
 def dialer_for(relay: RelaySettings, database: Database) -> Dialer:
-    if not (oauth2 := relay.oauth2):
-        return Dialer(relay, None)
-    kept = _KeptToken(oauth2.refresh_token.get_secret_value(), relay.name, database) if oauth2.refresh_token else None
-    return Dialer(relay, Tokens(oauth2, relay.timeout, kept))
+    return Dialer(relay, tokens_for(relay.oauth2, relay.name, relay.timeout, database) if relay.oauth2 else None)
+
+
+def tokens_for(oauth2: OAuth2Settings, name: str, timeout: float, database: Database) -> Tokens:
+    kept = _KeptToken(oauth2.refresh_token.get_secret_value(), name, database) if oauth2.refresh_token else None
+    return Tokens(oauth2, timeout, kept)
 
 
 class _KeptToken:

@@ -11,6 +11,7 @@ _EVENTS = {
     "deferred": "info",
     "duplicate": "info",
     "cancelled": "info",
+    "suppressed": "info",
     "rejected": "warning",
     "expired": "warning",
     "uncertain": "warning",

@@ -1,8 +1,11 @@
-"""Which rows an operator means. `list`, `retry` and `cancel` share this, and store/search.py turns it into SQL."""
+"""Which rows an operator means. The commands and the pages share this, and store/search.py turns it into SQL."""
 
+import re
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import date, datetime, time, timedelta
 
+from notifyd.addresses import AddressError, parse_one
+from notifyd.config.values import parse_duration
 from notifyd.rows import Status
 
 Moment = timedelta | datetime
@@ -26,10 +29,42 @@ class Filter:
     message_id: str | None = None
     subject: str | None = None
     metadata: tuple[tuple[str, str], ...] = ()
+    text: str | None = None
+    """From a search box: an address or a part of one, a Message-ID, a key, or words of a subject."""
+    id_or_key: str | None = None
+    ids: range | None = None
 
     def __bool__(self) -> bool:
         return self != Filter()
 
-    def is_by_address(self) -> bool:
-        local_part, _, domain = (self.recipient or "").partition("@")
-        return bool(local_part) and "." in domain.strip(".") and " " not in local_part
+
+def whole_address(text: str | None) -> str | None:
+    """As it goes on the wire. None for a part of one, such as @example.com or ana@example."""
+    try:
+        mailbox = parse_one(text or "")
+    except AddressError:
+        return None
+    return mailbox.address if "." in mailbox.domain else None
+
+
+def parse_moment(text: str | None, *, days_later: int = 0) -> Moment | None:
+    """`days_later` moves a date that has no time."""
+    if text is None:
+        return None
+    text = text.strip()
+    try:
+        if not re.match(r"\d{4}-", text):
+            return timedelta(seconds=parse_duration(text))
+        if len(text) == len("2026-12-24"):
+            return datetime.combine(date.fromisoformat(text) + timedelta(days=days_later), time())
+        return datetime.fromisoformat(re.sub(r"(?i) ?(UTC|Z)$", "Z", text))
+    except (ValueError, OverflowError):
+        expected = "must be a duration such as 2h, a date such as 2026-12-24, or a time such as '2026-12-24 14:30'"
+        raise ValueError(expected) from None
+
+
+def parse_pair(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise ValueError("must be KEY=VALUE, such as order=48213")
+    return key, value

@@ -17,6 +17,7 @@ latency = Histogram(
     registry=REGISTRY,
 )
 relay_up = Gauge("notifyd_relay_up", "0 from relay_down until relay_up.", ["relay"], registry=REGISTRY)
+mailbox_up = Gauge("notifyd_mailbox_up", "0 from mailbox_down until mailbox_up.", ["mailbox"], registry=REGISTRY)
 last_success = Gauge(
     "notifyd_job_last_success_timestamp_seconds",
     "When the job last finished a run, or made progress in a long one.",

@@ -21,6 +21,18 @@ def working() -> Iterator[None]:
         del _deadlines[thread]
 
 
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Inside `working`, for work on which no mail depends."""
+    thread = threading.current_thread()
+    was_watched = _deadlines.pop(thread, None) is not None
+    try:
+        yield
+    finally:
+        if was_watched:
+            _deadlines[thread] = time.monotonic() + PATIENCE
+
+
 def beat(*, waiting_up_to: float = 0) -> None:
     """This thread is making progress, and may be about to wait for a relay or the database."""
     thread = threading.current_thread()

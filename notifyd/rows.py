@@ -18,6 +18,7 @@ class Status(StrEnum):
     CANCELLED = "cancelled"
     DUPLICATE = "duplicate"
     MERGED = "merged"
+    SUPPRESSED = "suppressed"
 
 
 class Fault(TypedDict, total=False):
@@ -34,7 +35,7 @@ class Fault(TypedDict, total=False):
 class Standing(Fault):
     """Where one address stands: a value of `recipient_status`."""
 
-    status: Literal["pending", "deferred", "uncertain", "sent", "rejected", "skipped"]
+    status: Literal["pending", "deferred", "uncertain", "sent", "rejected", "skipped", "suppressed"]
     reply: NotRequired[str]
     may_have_it: NotRequired[bool]
     relay_failed: NotRequired[bool]

@@ -74,4 +74,4 @@ def _mail(row_id: int, stored: dict[str, Any]) -> QueuedMail:
     else:
         reading = read(raw := bytes(stored["raw"]))
         values |= {"raw": raw, "body_text": reading.text, "body_html": reading.html, "attachments": reading.attachments}
-    return QueuedMail(id=row_id, recipients=[each.address for each in people.to + people.cc + people.bcc], **values)
+    return QueuedMail(id=row_id, recipients=people.addresses(), **values)

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shutil
 import ssl
 
 import pytest
@@ -18,6 +19,7 @@ settings.load_profile("seeded")
 # A developer's own settings could point at a real relay.
 for name in [name for name in os.environ if name.startswith("NOTIFYD_")]:
     del os.environ[name]
+os.environ["PATH"] += ":/usr/sbin"
 
 
 @pytest.fixture(scope="session")
@@ -84,3 +86,13 @@ def authority(tmp_path_factory):
 
     ca.context = context
     return ca
+
+
+@pytest.fixture
+def browser():
+    """The system's Chromium, which can reach nothing but loopback."""
+    from playwright.sync_api import sync_playwright
+
+    offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=offline)

@@ -1,8 +1,10 @@
-"""Routes, pauses and account limits; templates and digests.
+"""Routes, pauses and account limits; templates and digests; suppressions and feedback.
 
 One short transaction changes the catalogue and rewrites no table. Large tables are then indexed without a lock.
 Every statement can be repeated, so an upgrade that was interrupted between the two can be run again.
 """
+
+from collections.abc import Iterable
 
 from alembic import context, op
 from sqlalchemy import text
@@ -23,10 +25,18 @@ NEW_COLUMNS = {
     "merged_into": "bigint",
 }
 OLD_STATUSES = "'done', 'partial', 'rejected', 'expired', 'uncertain', 'cancelled', 'duplicate'"
-FINAL_STATUSES = f"{OLD_STATUSES}, 'merged'"
+FINAL_STATUSES = f"{OLD_STATUSES}, 'merged', 'suppressed'"
 NEW_NAMES = ", ".join(NEW_COLUMNS)
-NEW_TABLES = ("pauses", "daemons", "usage", "reservations", "refusals", "refresh_tokens")
-TRIGGER_FUNCTIONS = ("free_key", "refuse_older_claim", "refuse_older_archiving")
+# Each new table is granted to whoever has rights on the older one that it is named with.
+NEW_TABLES = {
+    **dict.fromkeys(
+        ["pauses", "daemons", "usage", "reservations", "refusals", "refresh_tokens", "mailboxes"], "outages"
+    ),
+    **dict.fromkeys(["suppressions", "feedback", "link_key"], "audit"),
+}
+TRIGGER_FUNCTIONS = ["free_key", "refuse_older_claim", "refuse_older_archiving", "forget_feedback"]
+DAEMON_FUNCTIONS = ["suppress", "set_subscribed", "record_feedback", "report"]
+PUBLIC_FUNCTIONS = ["json_text", "bare_address", "anybody_is_blocked"]
 
 ADD_COLUMNS = ", ".join(f"ADD COLUMN IF NOT EXISTS {name} {kind}" for name, kind in NEW_COLUMNS.items())
 
@@ -37,6 +47,7 @@ ALTER TABLE notifyd.queue {ADD_COLUMNS}, ALTER recipient DROP NOT NULL,
     ADD CONSTRAINT queue_status_is_known CHECK (status IN ('incomplete', {FINAL_STATUSES})) NOT VALID;
 ALTER TABLE notifyd.queue ALTER data SET STORAGE EXTERNAL;
 ALTER TABLE notifyd.audit {ADD_COLUMNS}, ALTER recipient DROP NOT NULL,
+    ADD COLUMN IF NOT EXISTS date_header text,
     DROP CONSTRAINT audit_status_is_final,
     ADD CONSTRAINT audit_status_is_final CHECK (status IN ({FINAL_STATUSES})) NOT VALID;
 ALTER TABLE notifyd.leases ADD COLUMN IF NOT EXISTS revision text;
@@ -47,10 +58,11 @@ ALTER TABLE notifyd.outages
 -- Replaced and not dropped, which keeps its grants and the views that are built on it.
 CREATE OR REPLACE VIEW notifyd.messages AS
     SELECT id, status, {OLD_COLUMNS}, finished_at,
-           NULL::timestamptz AS archived_at, NULL::timestamptz AS purged_at, {NEW_NAMES}
+           NULL::timestamptz AS archived_at, NULL::timestamptz AS purged_at, {NEW_NAMES}, date_header
     FROM notifyd.queue
     UNION ALL
-    SELECT id, status, {OLD_COLUMNS}, finished_at, archived_at, purged_at, {NEW_NAMES} FROM notifyd.audit;
+    SELECT id, status, {OLD_COLUMNS}, finished_at, archived_at, purged_at, {NEW_NAMES}, date_header
+    FROM notifyd.audit;
 
 CREATE TABLE IF NOT EXISTS notifyd.pauses (
     route text PRIMARY KEY,
@@ -127,7 +139,7 @@ DECLARE
 BEGIN
     SELECT id INTO unsent FROM notifyd.queue
     WHERE idempotency_key = NEW.idempotency_key
-        AND (status IN ('cancelled', 'rejected', 'expired')
+        AND (status IN ('cancelled', 'rejected', 'expired', 'suppressed')
              OR status = 'incomplete' AND (retries_left = 0 OR expires_at <= now()))
         AND hand_over IS NULL AND uncertain_attempts = 0 AND NOT recipient_status @? '$.*.status ? (@ == "sent")'
     FOR UPDATE;
@@ -137,8 +149,8 @@ BEGIN
                 ': ', CASE WHEN expires_at <= now() THEN 'expires_at passed' ELSE 'no tries left' END, last_error
             ) WHERE id = unsent AND status = 'incomplete';
             WITH moved AS (DELETE FROM notifyd.queue WHERE id = unsent RETURNING *)
-            INSERT INTO notifyd.audit (id, status, {OLD_COLUMNS}, {NEW_NAMES}, finished_at)
-            SELECT id, status, {OLD_COLUMNS}, {NEW_NAMES}, coalesce(finished_at, now()) FROM moved;
+            INSERT INTO notifyd.audit (id, status, {OLD_COLUMNS}, {NEW_NAMES}, date_header, finished_at)
+            SELECT id, status, {OLD_COLUMNS}, {NEW_NAMES}, date_header, coalesce(finished_at, now()) FROM moved;
         EXCEPTION WHEN integrity_constraint_violation THEN
             RAISE WARNING 'notifyd: row % keeps its idempotency_key: %', unsent, SQLERRM;
         END;
@@ -175,26 +187,188 @@ CREATE OR REPLACE TRIGGER refuse_older_archiving AFTER DELETE ON notifyd.queue F
     EXECUTE FUNCTION notifyd.refuse_older_archiving();
 """
 
-# Whoever could use the daemons' tables can use the new ones. Two of them hold only the names of routes, and anybody
-# may read those, so that the GRANTs written for revision 0001 are still enough for what that could do.
+SUPPRESSING = r"""
+-- Applications write "Ana <Ana@example.com>" too. The cut keeps an index entry from being too long.
+CREATE OR REPLACE FUNCTION notifyd.bare_address(address text) RETURNS text LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
+    SELECT lower(substr(btrim(split_part(split_part(address, '<', -1), '>', 1), E' \t\r\n'), 1, 320))
+$$;
+
+CREATE TABLE IF NOT EXISTS notifyd.suppressions (
+    address text NOT NULL,
+    category text,
+    reason text NOT NULL DEFAULT 'unsubscribed',
+    detail text,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    CONSTRAINT suppressions_reason_is_known CHECK (reason IN ('unsubscribed', 'bounce', 'complaint', 'blocked'))
+);
+-- Not unique, so that an application's INSERT never fails for being second.
+CREATE INDEX IF NOT EXISTS suppressions_address ON notifyd.suppressions (notifyd.bare_address(address));
+CREATE INDEX IF NOT EXISTS suppressions_blocked ON notifyd.suppressions (id) WHERE reason = 'blocked';
+
+CREATE TABLE IF NOT EXISTS notifyd.feedback (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    row_id bigint NOT NULL,
+    address text,
+    kind text NOT NULL,
+    status text,
+    detail text,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    bad_address boolean NOT NULL DEFAULT false,
+    CONSTRAINT feedback_kind_is_known CHECK (kind IN ('bounced', 'delayed', 'complained', 'unsubscribed'))
+);
+CREATE UNIQUE INDEX IF NOT EXISTS feedback_once ON notifyd.feedback (row_id, address, kind, bad_address);
+CREATE INDEX IF NOT EXISTS feedback_created ON notifyd.feedback (created_at);
+
+CREATE TABLE IF NOT EXISTS notifyd.mailboxes (
+    name text PRIMARY KEY,
+    uid_validity bigint NOT NULL,
+    last_uid bigint NOT NULL
+);
+
+CREATE TABLE IF NOT EXISTS notifyd.link_key (secret text PRIMARY KEY);
+INSERT INTO notifyd.link_key
+SELECT gen_random_uuid()::text || gen_random_uuid()::text WHERE NOT EXISTS (SELECT FROM notifyd.link_key);
+"""
+
+# These run with the owner's rights, so that a role needs no more than the right to call one.
+AS_OWNER = "LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp"
+
+FEEDBACK = rf"""
+CREATE OR REPLACE FUNCTION notifyd.anybody_is_blocked() RETURNS boolean STABLE {AS_OWNER} SET enable_seqscan = off AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM notifyd.suppressions WHERE reason = 'blocked');
+END $$;
+
+CREATE OR REPLACE FUNCTION notifyd.suppress(who text, what text, why text, note text) RETURNS boolean {AS_OWNER} AS $$
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtextextended('notifyd ' || lower(who), 0));
+    INSERT INTO notifyd.suppressions (address, category, reason, detail) SELECT who, what, why, note
+    WHERE NOT EXISTS (
+        SELECT FROM notifyd.suppressions WHERE notifyd.bare_address(address) = lower(who) AND reason = why
+            AND lower(btrim(category)) IS NOT DISTINCT FROM lower(what)
+    );
+    RETURN FOUND;
+END $$;
+
+CREATE OR REPLACE FUNCTION notifyd.set_subscribed(mail bigint, who text, what text, wanted boolean) RETURNS boolean
+{AS_OWNER} AS $$
+BEGIN
+    IF wanted THEN
+        DELETE FROM notifyd.feedback WHERE row_id = mail AND address = who AND kind = 'unsubscribed';
+        DELETE FROM notifyd.suppressions WHERE notifyd.bare_address(address) = lower(who) AND reason = 'unsubscribed'
+            AND lower(btrim(category)) = lower(what);
+        RETURN FOUND;
+    END IF;
+    -- Retention may have deleted the row, or the person may have been erased from it.
+    INSERT INTO notifyd.feedback (row_id, address, kind, detail)
+    SELECT id, who, 'unsubscribed', what FROM notifyd.messages WHERE id = mail AND recipient_status ? who
+    ON CONFLICT DO NOTHING;
+    RETURN notifyd.suppress(who, what, 'unsubscribed', 'by the link in row ' || mail);
+END $$;
+
+CREATE OR REPLACE FUNCTION notifyd.record_feedback(
+    given_id text, relay_ids text[], who text, what text, is_bad boolean, note text, code text
+) RETURNS TABLE (row_id bigint, recipient text, is_new boolean) {AS_OWNER} SET plan_cache_mode = force_custom_plan AS $$
+DECLARE
+    bare_id text := btrim(given_id, E'<> \t\r\n');
+    its_category text;
+BEGIN
+    IF (what IN ('bounced', 'delayed', 'complained', 'unsubscribed')) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'kind must be bounced, delayed, complained or unsubscribed';
+    END IF;
+    who := notifyd.bare_address(who);
+    is_bad := what = 'bounced' AND is_bad IS TRUE;
+    -- SES puts the id of its 250 before the @ of a Message-ID of its own. A word, a host name or the time is in many
+    -- replies, and so proves nothing.
+    relay_ids := ARRAY(
+        SELECT id FROM unnest(relay_ids || bare_id || split_part(bare_id, '@', 1)) AS id
+        WHERE id ~ '^(?=.*\d).{{6}}|.{{16}}'
+            AND id !~* '^[^@]*\.[a-z]{{2,}}$|^1\d{{9}}$' AND lower(id) IS DISTINCT FROM who
+    );
+    SELECT mail.id, person.key, nullif(btrim(mail.category), '') INTO row_id, recipient, its_category
+    FROM (
+        SELECT true AS by_message_id, sent.* FROM notifyd.messages AS sent
+        WHERE hashtextextended(message_id, 0)
+                IN (hashtextextended('<' || bare_id || '>', 0), hashtextextended(bare_id, 0))
+            AND message_id IN ('<' || bare_id || '>', bare_id)
+        UNION ALL
+        SELECT false, sent.* FROM notifyd.messages AS sent
+        WHERE relay_ids <> '{{}}' AND handed_over_at IS NOT NULL
+            AND notifyd.addressees(sent.recipient, cc, bcc) @> ARRAY[who]
+    ) AS mail, jsonb_each(mail.recipient_status) AS person
+    WHERE mail.handed_over_at IS NOT NULL AND strpos(person.key, '@') > 0
+        AND (person.value ->> 'status' IN ('sent', 'pending') OR person.value ? 'may_have_it')
+        -- A complaint may hide who made it.
+        AND CASE WHEN who IS NULL THEN what = 'complained' AND mail.recipient_status - person.key = '{{}}'
+            ELSE lower(person.key) = who END
+        AND (by_message_id OR regexp_split_to_array(person.value ->> 'reply', '[][\s<>(),;=]+') && relay_ids)
+    ORDER BY by_message_id DESC, mail.id + 0 DESC LIMIT 1;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+
+    note := left(note, 500);
+    code := coalesce(left(code, 20), substring(note FROM '(?<![\w.])[245]\.\d\.\d{{1,3}}(?!\.?\w)'));
+    INSERT INTO notifyd.feedback (row_id, address, kind, status, detail, bad_address)
+    VALUES (row_id, recipient, what, code, note, is_bad) ON CONFLICT DO NOTHING;
+    is_new := FOUND;
+    IF is_new AND what = 'unsubscribed' THEN
+        PERFORM notifyd.suppress(recipient, its_category, 'unsubscribed', note);
+    ELSIF is_new AND (is_bad OR what = 'complained') THEN
+        PERFORM notifyd.suppress(recipient, NULL, CASE WHEN is_bad THEN 'bounce' ELSE 'complaint' END, note);
+    END IF;
+    RETURN NEXT;
+END $$;
+
+CREATE OR REPLACE FUNCTION notifyd.report(
+    message_id text, address text, kind text, bad_address boolean DEFAULT false, detail text DEFAULT NULL
+) RETURNS boolean {AS_OWNER} AS $$
+BEGIN
+    RETURN EXISTS (SELECT FROM notifyd.record_feedback(message_id, '{{}}', address, kind, bad_address, detail, NULL));
+END $$;
+
+CREATE OR REPLACE FUNCTION notifyd.forget_feedback() RETURNS trigger {AS_OWNER} AS $$
+BEGIN
+    DELETE FROM notifyd.feedback WHERE row_id = ANY(ARRAY(SELECT id FROM deleted));
+    RETURN NULL;
+END $$;
+CREATE OR REPLACE TRIGGER forget_feedback AFTER DELETE ON notifyd.audit REFERENCING OLD TABLE AS deleted
+    FOR EACH STATEMENT EXECUTE FUNCTION notifyd.forget_feedback();
+"""
+
+
+def in_schema(names: Iterable[str]) -> str:
+    return ", ".join(f"notifyd.{name}" for name in names)
+
+
+# Two tables hold only the names of routes, and anybody may read those, so that the GRANTs written for revision 0001
+# are still enough for what that could do.
 GRANTS = f"""
-GRANT EXECUTE ON FUNCTION notifyd.json_text TO PUBLIC;
+GRANT EXECUTE ON FUNCTION {in_schema(PUBLIC_FUNCTIONS)} TO PUBLIC;
 GRANT SELECT ON notifyd.pauses, notifyd.daemons TO PUBLIC;
-REVOKE ALL ON FUNCTION {", ".join(f"notifyd.{name}" for name in TRIGGER_FUNCTIONS)} FROM PUBLIC;
+REVOKE ALL ON FUNCTION {in_schema(TRIGGER_FUNCTIONS + DAEMON_FUNCTIONS)} FROM PUBLIC;
 DO $$
 DECLARE
     owner regrole := (SELECT relowner FROM pg_class WHERE oid = 'notifyd.queue'::regclass);
     name text;
+    older text;
     given record;
 BEGIN
-    FOREACH name IN ARRAY ARRAY{list(NEW_TABLES)} LOOP
+    FOR name, older IN SELECT * FROM unnest(ARRAY{list(NEW_TABLES)}, ARRAY{list(NEW_TABLES.values())}) LOOP
         FOR given IN
             SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS grantee
-            FROM pg_class, aclexplode(relacl) WHERE oid = 'notifyd.outages'::regclass
+            FROM pg_class, aclexplode(relacl) WHERE oid = ('notifyd.' || older)::regclass
         LOOP
             EXECUTE 'GRANT ' || given.privilege_type || ' ON notifyd.' || name || ' TO ' || given.grantee;
         END LOOP;
         EXECUTE 'ALTER TABLE notifyd.' || name || ' OWNER TO ' || owner::text;
+    END LOOP;
+    FOR given IN
+        SELECT grantee::regrole::text AS grantee FROM pg_class, aclexplode(relacl)
+        WHERE oid = 'notifyd.audit'::regclass AND privilege_type = 'INSERT' AND grantee <> 0
+    LOOP
+        EXECUTE 'GRANT EXECUTE ON FUNCTION {in_schema(DAEMON_FUNCTIONS)} TO ' || given.grantee;
     END LOOP;
     -- So that `check` can tell when the sequence is behind the ids in use.
     FOR given IN
@@ -203,7 +377,7 @@ BEGIN
     LOOP
         EXECUTE 'GRANT SELECT ON ' || pg_get_serial_sequence('notifyd.queue', 'id') || ' TO ' || given.grantee;
     END LOOP;
-    FOREACH name IN ARRAY ARRAY{[*TRIGGER_FUNCTIONS, "json_text"]} LOOP
+    FOREACH name IN ARRAY ARRAY{TRIGGER_FUNCTIONS + DAEMON_FUNCTIONS + PUBLIC_FUNCTIONS} LOOP
         EXECUTE 'ALTER FUNCTION notifyd.' || name || ' OWNER TO ' || owner::text;
     END LOOP;
 END $$;
@@ -239,7 +413,7 @@ UNFINISHED_INDEXES = """
 
 def upgrade() -> None:
     op.execute(lock_politely("notifyd.messages, notifyd.leases, notifyd.outages", "ACCESS EXCLUSIVE"))
-    for statements in (TABLES, READING, FREE_KEY, STOP_OLDER_DAEMONS, GRANTS):
+    for statements in (TABLES, READING, FREE_KEY, STOP_OLDER_DAEMONS, SUPPRESSING, FEEDBACK, GRANTS):
         op.execute(statements)
     # CONCURRENTLY waits for every older transaction in the database, which a new site need not do.
     if context.is_offline_mode() or op.get_bind().scalar(text(TABLES_ARE_SMALL)):
@@ -263,10 +437,9 @@ def index_and_validate(how: str) -> None:
 
 def downgrade() -> None:
     """Only on the way to an empty schema: the view loses its grants."""
-    op.execute(f"DROP FUNCTION {', '.join(f'notifyd.{name}' for name in TRIGGER_FUNCTIONS)} CASCADE")
-    op.execute(f"DROP TABLE {', '.join(f'notifyd.{name}' for name in NEW_TABLES)}")
-    op.execute(f"DROP INDEX {', '.join(f'notifyd.{name}' for name in INDEXES)}")
-    op.execute("DROP FUNCTION notifyd.json_text")
+    op.execute(f"DROP TABLE {in_schema(NEW_TABLES)}")
+    op.execute(f"DROP FUNCTION {in_schema(TRIGGER_FUNCTIONS + DAEMON_FUNCTIONS + PUBLIC_FUNCTIONS)} CASCADE")
+    op.execute(f"DROP INDEX {in_schema(INDEXES)}")
     op.execute("DROP VIEW notifyd.messages")
     for table in ("queue", "audit"):
         op.execute(f"UPDATE notifyd.{table} SET recipient = '' WHERE recipient IS NULL")
@@ -275,7 +448,7 @@ def downgrade() -> None:
     op.execute(f"""
         ALTER TABLE notifyd.queue DROP COLUMN digest_lead, DROP CONSTRAINT queue_status_is_known,
             ADD CONSTRAINT queue_status_is_known CHECK (status IN ('incomplete', {OLD_STATUSES})) NOT VALID;
-        ALTER TABLE notifyd.audit DROP CONSTRAINT audit_status_is_final,
+        ALTER TABLE notifyd.audit DROP COLUMN date_header, DROP CONSTRAINT audit_status_is_final,
             ADD CONSTRAINT audit_status_is_final CHECK (status IN ({OLD_STATUSES})) NOT VALID;
         ALTER TABLE notifyd.leases DROP COLUMN revision;
         ALTER TABLE notifyd.outages DROP COLUMN route, DROP COLUMN refuses_mail;

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from notifyd.cli import check, overview, pausing, repair, send, service, show, templates
+from notifyd.cli import check, erase, feedback, overview, pausing, repair, send, service, show, templates
 from notifyd.cli.common import FAILED, MISCONFIGURED, Failure, complain
 from notifyd.config.loading import SettingsError
 from notifyd.store.database import DatabaseError
@@ -15,6 +15,7 @@ from notifyd.store.schema import SchemaError
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("migrate")(service.migrate)
 app.command("run")(service.run)
+app.command("web")(service.web)
 app.command("demo")(service.demo)
 app.command("dev")(service.dev)
 app.command("check")(check.check)
@@ -22,10 +23,19 @@ app.command("send")(send.send)
 app.command("status")(overview.status)
 app.command("list")(overview.list_rows)
 app.command("show")(show.show)
+app.command("export")(show.export)
 app.command("retry")(repair.retry)
 app.command("cancel")(repair.cancel)
 app.command("pause")(pausing.pause)
 app.command("resume")(pausing.resume)
+app.command("feedback")(feedback.feedback)
+app.command("erase")(erase.erase)
+
+_suppressions = typer.Typer(no_args_is_help=True, help="Who is not mailed, and why.")
+_suppressions.command("list")(feedback.list_suppressions)
+_suppressions.command("add")(feedback.add)
+_suppressions.command("remove")(feedback.remove)
+app.add_typer(_suppressions, name="suppressions")
 
 _templates = typer.Typer(no_args_is_help=True, help="Try the templates, with no database.")
 _templates.command("check")(templates.check)
@@ -47,7 +57,8 @@ def _options(
 ) -> None:
     """Send e-mail from PostgreSQL.
 
-    Exit codes: 0 fine, 1 failed, 2 usage, 78 wrong settings or a schema that needs `notifyd migrate`.
+    Exit codes: 0 fine, 1 failed, 2 usage, 75 try later (only feedback),
+    78 wrong settings or a schema that needs `notifyd migrate`.
     """
 
 

@@ -9,12 +9,12 @@ import typer
 
 from notifyd.cli import output
 from notifyd.cli.common import FAILED, MISCONFIGURED, ConfigOption, JsonOption
-from notifyd.cli.wording import holdups_in_words, refusal_in_words
 from notifyd.config.loading import SettingsError, load_settings, settings_path
-from notifyd.config.settings import RelaySettings, Settings
+from notifyd.config.settings import ImapSettings, RelaySettings, Settings
 from notifyd.dialing import dialer_for
-from notifyd.holdups import Holdups
 from notifyd.log import silence_logging
+from notifyd.reporting.holdups import Holdups
+from notifyd.reporting.wording import holdups_in_words, moment, refusal_in_words, span
 from notifyd.smtp.dialer import RelayUnavailable
 from notifyd.store import refusals, reports, schema, wakeups
 from notifyd.store.database import Database, DatabaseError
@@ -65,6 +65,8 @@ def _findings(config: Path | None) -> Iterator[Finding]:
         for relay in route.relays:
             ok, detail = _try_relay(relay, database, outages.get(relay.name))
             yield Finding(f"relay {relay.name}", ok, f"route {name}: {detail}" if settings.routes else detail)
+    if settings.feedback.imap:
+        yield _try_mailbox(settings.feedback.imap, database)
 
 
 def _template_findings(settings: Settings) -> Iterator[Finding]:
@@ -99,10 +101,12 @@ def _database_findings(settings: Settings, database: Database) -> Iterator[Findi
 
 
 def _privileges(settings: Settings, database: Database) -> tuple[bool, str]:
-    for_limits = ["usage", "reservations"] if any(relay.limits for relay in settings.relays) else []
-    if missing := schema.missing_privileges(database, "queue", "audit", "leases", "outages", *for_limits):
+    in_use = ["usage", "reservations"] if any(relay.limits for relay in settings.relays) else []
+    in_use += ["suppressions"] if settings.unsubscribe.url or settings.feedback.imap else []
+    in_use += ["mailboxes"] if settings.feedback.imap else []
+    if missing := schema.missing_privileges(database, "queue", "audit", "leases", "outages", *in_use):
         return False, f"the role lacks {', '.join(missing)}; check the role's GRANTs"
-    if schema.missing_privileges(database, "pauses", "daemons", "refusals", "refresh_tokens"):
+    if schema.missing_privileges(database, "pauses", "daemons", "refusals", "refresh_tokens", "suppressions"):
         return True, f"revision {schema.REVISION}; for `pause` and other newer features, run the manual's GRANTs again"
     return True, f"revision {schema.REVISION}"
 
@@ -132,7 +136,7 @@ def _wakeups(settings: Settings, database: Database) -> tuple[bool, str]:
     if schema.wake_trigger_is_on(database) != wanted:
         return False, "the trigger doesn't match processor.wake_on_insert; run `notifyd migrate`"
     if not wanted:
-        return True, f"off; mail goes every {output.span(settings.processor.interval)}"
+        return True, f"off; mail goes every {span(settings.processor.interval)}"
     if not wakeups.wakeups_arrive(database, settings.database.listen_url or settings.database.url):
         return False, "LISTEN hears nothing; behind a pooler, set database.listen_url to PostgreSQL itself"
     return True, "an insert wakes the daemon"
@@ -144,7 +148,17 @@ def _try_relay(relay: RelaySettings, database: Database, outage: Report | None) 
     except RelayUnavailable as error:
         return False, str(error)
     if outage and outage["refuses_mail"]:
-        return False, f"it connects, but has refused mail since {output.moment(outage['since'])}: {outage['reason']}"
+        return False, f"it connects, but has refused mail since {moment(outage['since'])}: {outage['reason']}"
     security = "no TLS" if relay.security == "none" else "TLS verified"
     login = f"logged in as {relay.username}" if relay.username else "no login"
     return True, f"connected, {security}, {login}"
+
+
+def _try_mailbox(imap: ImapSettings, database: Database) -> Finding:
+    from notifyd.feedback.mailbox import Mailbox, MailboxUnavailable
+
+    mailbox = Mailbox(database, imap)
+    try:
+        return Finding(f"mailbox {mailbox.name}", True, f"logged in, and the folder has {mailbox.check():,} mails")
+    except MailboxUnavailable as error:
+        return Finding(f"mailbox {mailbox.name}", False, str(error))

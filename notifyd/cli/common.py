@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from notifyd.addresses import AddressError, parse_one
 from notifyd.config.loading import load_common_settings
 from notifyd.config.settings import CommonSettings
 from notifyd.config.values import parse_duration, parse_route
@@ -17,6 +18,7 @@ from notifyd.store.schema import require_current_schema
 from notifyd.text import printable
 
 FAILED = 1
+TRY_LATER = 75
 MISCONFIGURED = 78
 
 
@@ -44,10 +46,19 @@ def route_name(text: str) -> str:
         raise typer.BadParameter(str(error)) from None
 
 
+def one_address(text: str) -> str:
+    try:
+        return parse_one(text).address
+    except (AddressError, UnicodeError) as error:
+        raise typer.BadParameter(printable(str(error))) from None
+
+
+AddressArgument = Annotated[str, typer.Argument(parser=one_address, metavar="ADDRESS", help="One address.")]
 ConfigOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", readable=False, help="Settings. Else $NOTIFYD_CONFIG, else /etc/notifyd/config.toml."),
 ]
+DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 

@@ -3,14 +3,20 @@
 import json
 import os
 import re
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
+
+import typer
+from rich.cells import cell_len, set_cell_size
 
 from notifyd.cli.common import Failure
 from notifyd.text import printable
 
-_STYLES = dict.fromkeys(["done", "sent", "ok"], "green") | dict.fromkeys(["rejected", "expired", "FAILED"], "red")
-_STYLES |= dict.fromkeys(["partial", "uncertain", "deferred"], "yellow")
+_COLOURS = dict.fromkeys(["done", "sent"], "green") | dict.fromkeys(["rejected", "expired"], "red")
+_COLOURS |= dict.fromkeys(["partial", "uncertain", "deferred"], "yellow")
+_WIDEST_COLUMN = 60
 
 
 def line(text: str = "") -> None:
@@ -34,43 +40,43 @@ def as_json(value: object) -> None:
     _write(json.dumps(value, indent=2) + "\n")
 
 
-def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
-    """A Rich table on a terminal. Anywhere else, plain columns with one row to a line, for grep."""
-    cells = [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]
-    if sys.stdout.isatty():
-        _write(_rich_table(cells, header))
-        return
-    cells = [list(header), *cells] if header else cells
-    widths = [min(60, max(map(len, column))) for column in zip(*cells, strict=True)]
-    _write("".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in cells))
+def terminal_width() -> int | None:
+    return shutil.get_terminal_size().columns if sys.stdout.isatty() else None
 
 
-def moment(time: str | None) -> str:
-    """An ISO time, to the second."""
-    return re.sub(r"\.\d+", "", time or "").replace("T", " ", 1)
+def table(rows: Iterable[Iterable[object]], header: Sequence[str] = (), *, one_line_each: bool = False) -> None:
+    """Plain columns, with one row to a line, for grep. On a terminal the last column is fitted to the width."""
+    cells = [list(header)] * bool(header)
+    cells += [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    widths = [min(_WIDEST_COLUMN, max(map(cell_len, column))) for column in zip(*cells, strict=True)]
+    terminal, drawn = terminal_width(), []
+    for *first, last in cells:
+        padded = [cell + " " * (width - cell_len(cell) + 2) for cell, width in zip(first, widths, strict=False)]
+        if terminal:
+            used = cell_len("".join(padded))
+            last = cut(last, terminal - used) if one_line_each else _wrapped(last, used, terminal)
+            padded = list(map(_coloured, padded))
+        drawn.append(("".join(padded) + (_coloured(last) if terminal else last)).rstrip())
+    if terminal and header:
+        drawn.insert(1, "─" * min(terminal, sum(widths) + 2 * len(widths) - 2))
+    _write("".join(f"{each}\n" for each in drawn))
 
 
-def span(seconds: float) -> str:
-    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
-        if seconds >= 2 * length:
-            return f"{seconds // length:.0f}{unit}"
-    return f"{seconds:.0f}s"
+def cut(text: str, width: int) -> str:
+    return text if cell_len(text) <= width else set_cell_size(text, max(0, width - 1)).rstrip() + "…" * (width > 0)
 
 
-def _rich_table(cells: list[list[str]], header: Sequence[str]) -> str:
-    # Imported here so that scripts and the daemon don't pay for it.
-    from rich import box, console, table, text
+def _wrapped(text: str, indent: int, width: int) -> str:
+    """Only at spaces, since a word may be an id to search for. A word that is too long starts further left."""
+    first, *rest = textwrap.wrap(text, max(1, width - indent), break_long_words=False, break_on_hyphens=False) or [""]
+    if indent + len(first) > width:
+        first, rest = "", [first, *rest]
+    return "\n".join([first, *(" " * min(indent, width - len(each)) + each for each in rest)])
 
-    drawn = table.Table(box=box.SIMPLE_HEAD, show_header=bool(header), show_edge=False, pad_edge=False)
-    for index, column in enumerate(zip(*cells, strict=True)):
-        short = max(map(len, column)) <= 10
-        drawn.add_column(header[index] if header else "", overflow="fold", no_wrap=short)
-    for row in cells:
-        drawn.add_row(*(text.Text(cell, style=_STYLES.get(cell, "")) for cell in row))
-    terminal = console.Console()
-    with terminal.capture() as captured:
-        terminal.print(drawn)
-    return captured.get()
+
+def _coloured(cell: str) -> str:
+    colour = _COLOURS.get(cell.strip())
+    return typer.style(cell, fg=colour) if colour and not os.environ.get("NO_COLOR") else cell
 
 
 def _write(text: str | bytes) -> None:

@@ -7,14 +7,17 @@ import typer
 from notifyd.cli import output
 from notifyd.cli.common import ConfigOption, Failure, JsonOption, duration, open_database
 from notifyd.cli.filters import takes_filter
-from notifyd.cli.wording import holdups_in_words
 from notifyd.config.values import DEFAULT_ROUTE
-from notifyd.filters import Filter
-from notifyd.holdups import Holdups
-from notifyd.rows import SLOW_DOT
-from notifyd.store import reports
-from notifyd.store.routes import EVERY_ROUTE
+from notifyd.filters import Filter, whole_address
+from notifyd.mail.content import Content, InvalidMail, recipients
+from notifyd.reporting.overview import queue_state
+from notifyd.reporting.story import add_feedback
+from notifyd.reporting.wording import feedback_in_words, holdups_in_words, moment, span, suppression_in_words
+from notifyd.store import reports, suppressions
 from notifyd.text import excerpt
+
+_WIDE = 190
+_TEXT_WIDTH = 60
 
 
 def status(
@@ -27,27 +30,21 @@ def status(
 ) -> None:
     """The queue now, and the last day's outcomes and errors."""
     settings, database = open_database(config)
-    by_route, holdups = reports.queue_figures(database), Holdups(database, settings)
-    report = reports.in_all(by_route.values()) | reports.last_day(database)
-    names = dict.fromkeys([*settings.all_routes, *list(by_route)[: reports.MAX_ROUTES_SHOWN], *holdups.pauses])
-    report["routes"] = {
-        name: (by_route.get(name) or reports.in_all([])) | holdups.of(name) for name in names if name != EVERY_ROUTE
-    }
-    report["relays_down"] = holdups.outages
-    report["relays_slow"] = reports.unanswered_dots(database, for_at_least=SLOW_DOT)
+    report = queue_state(database, settings) | reports.last_day(database)
+    report["feedback"] = suppressions.feedback_of_last_day(database)
     if json:
         output.as_json(report)
     else:
         _print_status(report)
     age = report["oldest_due_age_s"] or 0
     if max_delay is not None and age > max_delay:
-        raise Failure(f"a row has been due for {output.span(age)}, and --max-delay is {output.span(max_delay)}")
+        raise Failure(f"a row has been due for {span(age)}, and --max-delay is {span(max_delay)}")
 
 
 @takes_filter
 def list_rows(
     wanted: Filter,
-    limit: Annotated[int, typer.Option(min=1, max=1_000_000, help="At most this many rows.")] = 50,
+    limit: Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N", help="At most this many rows.")] = 50,
     config: ConfigOption = None,
     json: JsonOption = False,
 ) -> None:
@@ -56,24 +53,45 @@ def list_rows(
 
     _, database = open_database(config)
     rows = search.newest(database, wanted, limit)
+    add_feedback(database, rows)
     if json:
         output.as_json(rows)
-    elif not rows:
+        return
+    if not rows:
         output.line("No rows match.")
+    elif (width := output.terminal_width()) and width < _WIDE:
+        header = ["id", "status", "created", "recipient", "trouble, or subject"]
+        output.table(map(_narrow_cells, rows), header, one_line_each=True)
     else:
-        output.table(map(_cells, rows), header=["id", "status", "created", "recipient", "subject", "last error"])
+        header = ["id", "status", "created", "recipient", "subject", "last error"]
+        output.table(map(_cells, rows), header, one_line_each=True)
+    if address := whole_address(wanted.recipient):
+        output.lines(f"{suppression_in_words(each)}." for each in suppressions.if_readable(database, [address]))
 
 
 def _cells(row: reports.Report) -> list[object]:
-    texts = [
-        excerpt(row[name] or "", limit) for name, limit in (("recipient", 60), ("subject", 60), ("last_error", 200))
-    ]
-    return [row["id"], row["status"], output.moment(row["created_at"]), *texts]
+    texts = [excerpt(row[name] or "", _TEXT_WIDTH) for name in ("recipient", "subject")]
+    return [row["id"], row["status"], moment(row["created_at"]), *texts, excerpt(_trouble(row) or "", 200)]
+
+
+def _narrow_cells(row: reports.Report) -> list[object]:
+    """With no year, and no names."""
+    try:
+        first, *others = recipients(Content(row["recipient"])).addresses()
+        who = f"{first} +{len(others)}" if others else first
+    except InvalidMail:
+        who = row["recipient"] or ""
+    said = _trouble(row) or row["subject"] or ""
+    return [row["id"], row["status"], moment(row["created_at"])[5:16], excerpt(who, 36), excerpt(said)]
+
+
+def _trouble(row: reports.Report) -> str | None:
+    return "; ".join(filter(None, [*map(feedback_in_words, row["feedback"]), row["last_error"]]))
 
 
 def _print_status(report: reports.Report) -> None:
     outcomes = ", ".join(f"{count} {status}" for status, count in report["outcomes"].items())
-    routes = report["routes"]
+    routes, came_back = report["routes"], report["feedback"]
     output.table(
         [
             ["due", report["due"]],
@@ -81,9 +99,10 @@ def _print_status(report: reports.Report) -> None:
             ["in flight", report["in_flight"]],
             ["oldest due", _age(report)],
             ["last day", outcomes or "nothing finished"],
+            *[["came back", ", ".join(f"{count} {kind}" for kind, count in came_back.items())]] * bool(came_back),
             *(holdup for name, route in routes.items() for holdup in holdups_in_words(name, route).items()),
             *(
-                ["relay slow", f"{slow['relay']}: {slow['dots']} unanswered, for up to {output.span(slow['oldest_s'])}"]
+                ["relay slow", f"{slow['relay']}: {slow['dots']} unanswered, for up to {span(slow['oldest_s'])}"]
                 for slow in report["relays_slow"]
             ),
         ]
@@ -100,4 +119,4 @@ def _print_status(report: reports.Report) -> None:
 
 
 def _age(figures: reports.Report) -> str:
-    return "none" if figures["oldest_due_age_s"] is None else output.span(figures["oldest_due_age_s"])
+    return "none" if figures["oldest_due_age_s"] is None else span(figures["oldest_due_age_s"])

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from notifyd.cli import output
-from notifyd.cli.common import FAILED, ConfigOption, JsonOption, complain, open_database, row_id
+from notifyd.cli.common import FAILED, ConfigOption, DryRunOption, JsonOption, complain, open_database, row_id
 from notifyd.cli.filters import takes_filter
 from notifyd.filters import Filter
 from notifyd.repairs import BUSY, Repairs, Result
@@ -19,8 +19,7 @@ from notifyd.store.database import Database
 _RETRIED_BY_DEFAULT = (Status.INCOMPLETE, Status.PARTIAL, Status.REJECTED, Status.EXPIRED)
 _IN_A_TOTAL = {"due": "due now", "queued": "queued again", "cancelled": "cancelled", "refused": "refused"}
 
-Ids = Annotated[list[int] | None, typer.Argument(parser=row_id, metavar="ID...", help="Rows; or use a filter.")]
-DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
+Ids = Annotated[list[int] | None, typer.Argument(parser=row_id, metavar="ID", hidden=True)]
 
 
 @takes_filter
@@ -33,6 +32,7 @@ def retry(
 ) -> None:
     """Make waiting rows due now, and queue finished ones again.
 
+    Give ids, or a filter.
     A finished row is copied to a new one, for the recipients who did not get it. No row is copied twice.
     A filter passes over rows that are scheduled for later. Unless it has --status, it takes those that are
     incomplete, partial, rejected or expired.
@@ -56,7 +56,8 @@ def cancel(
 ) -> None:
     """Stop rows from being sent, the next to go first.
 
-    Exits 1 if it comes too late for a row that is named by id, or if a locked row could not be cancelled.
+    Give ids, or a filter. Exits 1 if it comes too late for a row that is named by id,
+    or if a locked row could not be cancelled.
     """
     _require_ids_or_filter(ids, wanted)
     settings, database = open_database(config)

@@ -11,11 +11,11 @@ import typer
 
 from notifyd.cli import output
 from notifyd.cli.common import ConfigOption, Failure, JsonOption, duration, open_database, route_name
-from notifyd.cli.wording import holdups_in_words
 from notifyd.config.settings import DEFAULT_MAX_SIZE, CommonSettings
-from notifyd.holdups import Holdups
 from notifyd.mail.content import Attachment, InvalidMail
 from notifyd.producer import enqueue
+from notifyd.reporting.holdups import Holdups
+from notifyd.reporting.wording import holdups_in_words
 from notifyd.rows import Status
 from notifyd.store import reports
 from notifyd.store.database import SLOW_STATEMENT_TIMEOUT, Database
@@ -23,8 +23,10 @@ from notifyd.store.database import SLOW_STATEMENT_TIMEOUT, Database
 
 def send(
     to: Annotated[list[str], typer.Option(metavar="ADDRESS", help="A recipient. May be repeated.")],
-    subject: Annotated[str | None, typer.Option(help="Required, unless there is a template.")] = None,
-    body: Annotated[str | None, typer.Option(help="The body. Else it is read from standard input.")] = None,
+    subject: Annotated[str | None, typer.Option(metavar="TEXT", help="Required, unless there is a template.")] = None,
+    body: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The body. Else it is read from standard input.")
+    ] = None,
     html: Annotated[bool, typer.Option("--html", help="The body is HTML.")] = False,
     attach: Annotated[
         list[Path] | None,

@@ -1,4 +1,4 @@
-"""migrate, run, demo and dev. What only one of them needs is imported there, so that the others start quickly."""
+"""migrate, run, web, demo and dev. Each imports what only it needs, so that the other commands start quickly."""
 
 import signal
 from pathlib import Path
@@ -67,6 +67,20 @@ def run(
     except (SettingsError, schema.SchemaError, DatabaseError, ThreadDied) as error:
         log.error("daemon_failed", error=str(error))
         raise typer.Exit(FAILED if isinstance(error, DatabaseError | ThreadDied) else MISCONFIGURED) from None
+
+
+def web(config: ConfigOption = None) -> None:
+    """Serve the unsubscribe link and the support pages."""
+    from notifyd.web.main import serve
+
+    configure_logging(LogSettings())
+    try:
+        settings = load_common_settings(config, for_web=True)
+        configure_logging(settings.log)
+        serve(settings, settings_path(config))
+    except (SettingsError, schema.SchemaError, DatabaseError) as error:
+        log.error("web_failed", error=str(error))
+        raise typer.Exit(FAILED if isinstance(error, DatabaseError) else MISCONFIGURED) from None
 
 
 def demo(config: Annotated[str | None, typer.Option(hidden=True)] = None) -> None:

@@ -1,128 +1,105 @@
-"""show: one row's story."""
+"""show and export: one row's story, and its mail."""
 
+import contextlib
 import json as jsonlib
 from base64 import b64encode
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from notifyd.cli import output
 from notifyd.cli.common import ConfigOption, Failure, JsonOption, open_database, row_id
-from notifyd.cli.output import moment
-from notifyd.cli.wording import holdups_in_words, refusal_in_words
-from notifyd.holdups import Holdups
-from notifyd.store import refusals, reports
+from notifyd.mail import content
+from notifyd.mail.reading import read
+from notifyd.reporting import story as stories
+from notifyd.reporting.wording import suppression_in_words
+from notifyd.store import reports
 from notifyd.store.reports import Report
 
-_TEXTS = (*reports.HEAD_COLUMNS, "route", "message_id", "idempotency_key", "last_error")
-_TIMES = (
-    "created_at",
-    "send_after",
-    "expires_at",
-    "handed_over_at",
-    "finished_at",
-    "archived_at",
-    "purged_at",
-)
-_NUMBERS = ("priority", "uncertain_attempts", "retry_of", "retried_as", "merged_into")
+IdArgument = Annotated[int, typer.Argument(parser=row_id, metavar="ID", help="The row, queued or archived.")]
 
 
 def show(
-    id: Annotated[int, typer.Argument(parser=row_id, metavar="ID", help="The row, queued or archived.")],
-    body: Annotated[bool, typer.Option("--body", help="Include the bodies, headers and attachments.")] = False,
+    id: IdArgument,
+    body: Annotated[bool, typer.Option("--body", help="Include the bodies, headers, data and attachments.")] = False,
     config: ConfigOption = None,
     json: JsonOption = False,
 ) -> None:
-    """One row's story: every try, and why it is waiting."""
+    """One row's story: every try, what came back, and why it is waiting."""
     settings, database = open_database(config)
-    if not (story := reports.story(database, id)):
+    if not (story := stories.story(database, settings, id)):
         raise Failure(f"no row has the id {id}")
-    story["refused"] = next(map(refusal_in_words, refusals.current(database, id)), None)
-    if waiting := story["waiting"]:
-        story["waiting"] = {
-            "reason": story["refused"] or _why(story, Holdups(database, settings).of(story["route"])),
-            "until": waiting["until"],
-        }
     bodies = reports.bodies(database, id) if body else {}
     if json:
         output.as_json(story | bodies | ({"raw": b64encode(bodies["raw"]).decode()} if bodies.get("raw") else {}))
-    else:
-        _print_story(story)
-        _print_bodies(bodies)
+        return
+    _print_story(story)
+    for name, text in _in_words(bodies).items():
+        output.block(f"\n--- {name}\n{text.rstrip()}")
 
 
-def _why(story: Report, holdups: Report) -> str:
-    state = story["waiting"]
-    until = moment(state["until"])
-    if state["claimed"] and not state["lease_ends_at"]:
-        return "the daemon that claimed it has gone; the next one to run takes it over"
-    if state["handed_over"]:
-        return "handed over, and the relay has yet to answer"
-    if state["claimed"]:
-        return "a daemon is sending it now"
-    if state["overdue"] or not story["retries_left"]:
-        return "it is out of time or tries, and the janitor will end it"
-    reasons = list(holdups_in_words(story["route"], holdups).values())
-    if state["collecting"] and not state["due"]:
-        own = f"it waits for a digest, which goes when its first row is due, and by {until}"
-    elif state["scheduled"]:
-        own = f"scheduled by send_after, until {until}"
-    elif not state["due"]:
-        own = f"the last try failed, and the next is at {until}"
-    else:
-        own = f"due since {until}"
-        reasons = reasons or ["if that is long ago, there is a backlog or no daemon is running"]
-    return "; ".join([own, *reasons])
+def export(
+    id: IdArgument,
+    file: Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Else standard output.")] = None,
+    config: ConfigOption = None,
+) -> None:
+    """Write a row's mail as .eml, as it was or would be sent."""
+    from notifyd.reporting import exporting
+
+    settings, database = open_database(config)
+    try:
+        mail = exporting.export(database, settings, id)
+        file.write_bytes(mail) if file else output.file(mail)
+    except exporting.NoMail as error:
+        raise Failure(str(error)) from None
+    except OSError as error:
+        raise Failure(f"can't write {file}: {error.strerror}") from None
 
 
 def _print_story(story: Report) -> None:
-    facts = [("id", story["id"]), ("status", story["status"])]
-    if story["waiting"]:
-        facts += [("waiting", story["waiting"]["reason"]), ("retries_left", story["retries_left"])]
-    else:
-        facts.append(("refused", story["refused"]))
-    facts += [(name, story[name]) for name in _TEXTS]
-    facts += [(name, moment(story[name])) for name in _TIMES]
-    facts += [(name, story[name]) for name in _NUMBERS]
-    if merged := story["merged_rows"]:
-        more = story["merged_count"] - len(merged)
-        facts.append(("digest of rows", ", ".join(map(str, merged)) + (f" and {more} more" if more else "")))
-    facts.append(("metadata", story["metadata"] and jsonlib.dumps(story["metadata"], ensure_ascii=False)))
-    output.table(fact for fact in facts if fact[1])
-
-    if story["attempts"]:
+    output.table(stories.facts(story))
+    output.line()
+    events = [[each["when"], f"{each['text']} {', '.join(map(str, each['rows']))}"] for each in story["events"]]
+    output.table(events, header=["when", "what happened"])
+    if standings := stories.standings(story):
         output.line()
-        tries = [[moment(each.get("at")), *map(each.get, ("relay", "outcome", "reply"))] for each in story["attempts"]]
-        output.table(tries, header=["try", "relay", "outcome", "reply"])
-    if story["recipient_status"]:
+        output.table(standings, header=["address", "status", "reply"])
+    if story["suppressions"]:
         output.line()
-        people = [
-            [
-                address,
-                each["status"] + (", may have it" if each.get("may_have_it") else ""),
-                each.get("reply"),
-            ]
-            for address, each in story["recipient_status"].items()
-        ]
-        output.table(people, header=["address", "status", "reply"])
+        output.table(["suppression", suppression_in_words(each)] for each in story["suppressions"])
 
 
-def _print_bodies(bodies: Report) -> None:
-    for name, value in bodies.items():
-        if value is None:
-            continue
-        output.line()
-        output.line(f"--- {name}")
-        if isinstance(value, bytes):
-            output.block(value.decode(errors="backslashreplace"))
-        elif name.startswith("body_"):
-            output.block(value)
-        else:
-            entries = value if isinstance(value, list) else [value]
-            output.block("\n".join(jsonlib.dumps(_without_content(each), ensure_ascii=False) for each in entries))
+def _in_words(bodies: Report) -> dict[str, str]:
+    """Files are summarised, and a raw message is decoded. What can't be read is shown as it is stored."""
+    words = {name: _as_text(value) for name, value in bodies.items() if value is not None}
+    with contextlib.suppress(content.InvalidMail):
+        if bodies.get("raw"):
+            mail = read(bodies["raw"])
+            shown = {
+                "raw: headers": "\n".join(f"{name}: {value}" for name, value in mail.headers),
+                "raw: text": mail.text,
+                "raw: HTML": mail.html,
+                "raw: attachments": "\n".join(each.summary() for each in mail.attachments),
+            }
+            del words["raw"]
+            words |= {name: text for name, text in shown.items() if text}
+        if bodies.get("attachments"):
+            files = content.attachments(jsonlib.dumps(bodies["attachments"]))
+            words["attachments"] = "\n".join(each.summary() for each in files)
+    return words
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, str):
+        return value
+    entries = value if isinstance(value, list) else [value]
+    return "\n".join(jsonlib.dumps(_without_content(each), ensure_ascii=False) for each in entries)
 
 
 def _without_content(entry: object) -> object:
-    if isinstance(entry, dict) and isinstance(content := entry.get("content_base64"), str):
-        return entry | {"content_base64": f"({len(content):,} characters)"}
+    if isinstance(entry, dict) and isinstance(encoded := entry.get("content_base64"), str):
+        return entry | {"content_base64": f"({len(encoded):,} characters)"}
     return entry

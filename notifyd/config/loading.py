@@ -43,21 +43,32 @@ def settings_path(given: Path | None) -> Path:
 
 def load_settings(given: Path | None = None) -> Settings:
     path = settings_path(given)
-    return _checked(Settings, {"database": {}, "mail": {}, "smtp": {}} | _gather(path, {}), path)
+    toml = _gather(path, {})
+    _leave_out_logins(toml.get("web"))
+    return _checked(Settings, {"database": {}, "mail": {}, "smtp": {}} | toml, path)
 
 
-def load_common_settings(given: Path | None = None, *, database_url: SecretStr | None = None) -> CommonSettings:
-    """Reads no secret but the database's."""
+def load_common_settings(
+    given: Path | None = None, *, database_url: SecretStr | None = None, for_web: bool = False
+) -> CommonSettings:
+    """Reads no secret but database.url, and `for_web`, the pages' password."""
     path = settings_path(given)
     toml = _gather(path, {"database": {"url": database_url.get_secret_value()}} if database_url else {})
     for where, table in list(_tables(toml, ())):
-        if "host" in _keys_at(where):
-            for key in _LOGINS:
-                table.pop(key, None)
-            if table.get("username"):  # which stays, as it may be a part of the relay's name
-                table["password"] = "not read"
-    needed = {name: table for name, table in toml.items() if table != {} and name not in ("dkim", "templates")}
+        if where == ("database",):
+            table.pop("listen_url_file", None)
+        elif "password" in _keys_at(where) and not (for_web and where == ("web",)):
+            _leave_out_logins(table)
+    needed = {name: table for name, table in toml.items() if table != {} and name not in ("dkim", "feedback")}
     return _checked(CommonSettings, {"database": {}} | needed, path)
+
+
+def _leave_out_logins(table: object) -> None:
+    if isinstance(table, dict):
+        for key in _LOGINS & table.keys():
+            del table[key]
+        if table.get("username"):  # which stays, as it may be a part of a relay's name
+            table["password"] = "not read"
 
 
 def load_template_settings(given: Path | None) -> TemplateSettings:
@@ -137,8 +148,8 @@ def _tables(value: object, where: Key) -> Iterator[tuple[Key, Toml]]:
 
 def _follow_files(where: Key, table: Toml, path: Path) -> None:
     """Replace each `secret_file` with the secret that it holds."""
-    for key in ("ca_file", "client_certificate_file", "client_key_file", "path"):
-        if isinstance(table.get(key), str):
+    for key in ("ca_file", "client_certificate_file", "client_key_file", "path", "template"):
+        if isinstance(table.get(key), str) and key in _keys_at(where):
             table[key] = _find(table[key], path)
     for secret in set(SECRETS).intersection(_keys_at(where)):
         if (name := table.pop(f"{secret}_file", None)) is None:

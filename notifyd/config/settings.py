@@ -15,11 +15,11 @@ from notifyd.config.values import (
     DEFAULT_ROUTE,
     AccountLimit,
     Address,
+    CaFile,
     Count,
     DatabaseUrl,
     Domain,
     Duration,
-    Folder,
     Host,
     ListenAddress,
     Period,
@@ -28,6 +28,7 @@ from notifyd.config.values import (
     Size,
     Timeout,
     TokenUrl,
+    UnsubscribeUrl,
     is_loopback,
 )
 from notifyd.mail import headers
@@ -35,6 +36,11 @@ from notifyd.mail.content import InvalidMail, custom_headers
 
 DEFAULT_MAX_SIZE = ByteSize(25_000_000)
 USUAL_PORTS = {"starttls": 587, "tls": 465, "none": 25}
+
+_PLAIN_TEXT_LOGIN = (
+    'security = "none" would send the password in plain text, which is allowed to loopback only;'
+    ' use "starttls" or "tls"'
+)
 
 
 class Table(BaseModel):
@@ -75,7 +81,7 @@ class RelaySettings(Table):
     password: SecretStr | None = None
     auth: Annotated[Literal["plain", "login", "cram-md5"] | None, ANY_CASE] = None
     oauth2: OAuth2Settings | None = None
-    ca_file: Path | None = None
+    ca_file: CaFile | None = None
     tls_name: Host | None = None
     client_certificate_file: Path | None = None
     client_key_file: Path | None = None
@@ -113,17 +119,6 @@ class RelaySettings(Table):
             raise ValueError(str(error).removeprefix("headers: ")) from None
         return given
 
-    @field_validator("ca_file")
-    @classmethod
-    def _holds_certificates(cls, path: Path | None) -> Path | None:
-        try:
-            ssl.create_default_context(cafile=path)
-        except ssl.SSLError:
-            raise ValueError(f"{path} holds no PEM certificate") from None
-        except OSError as error:
-            raise ValueError(f"can't read {path}: {error.strerror}") from None
-        return path
-
     @model_validator(mode="after")
     def _client_certificate_is_usable(self) -> Self:
         if not (self.client_certificate_file or self.client_key_file):
@@ -150,10 +145,7 @@ class RelaySettings(Table):
         if bool(self.username) != bool(self.password or self.oauth2):
             raise ValueError("needs username together with password or oauth2")
         if self.username and self.security == "none" and not is_loopback(self.host):
-            raise ValueError(
-                'security = "none" would send the password in plain text, which is allowed to loopback only;'
-                ' use "starttls" or "tls"'
-            )
+            raise ValueError(_PLAIN_TEXT_LOGIN)
         return self
 
 
@@ -219,8 +211,47 @@ class JanitorSettings(Table):
 
 
 class TemplateSettings(Table):
-    path: Folder | None = None
+    path: Path | None = None
     locale: str = Field(default="en", pattern=r"^[A-Za-z]{2,3}([-_][A-Za-z0-9]{1,8})*$")
+
+
+class UnsubscribeSettings(Table):
+    url: UnsubscribeUrl | None = None
+    listen: ListenAddress | None = None
+    template: Path | None = None
+
+
+class ImapSettings(Table):
+    host: Host
+    security: Annotated[Literal["starttls", "tls", "none"], ANY_CASE] = "tls"
+    port: Count = Field(default_factory=lambda table: 993 if table.get("security") == "tls" else 143, le=65535)
+    ca_file: CaFile | None = None
+    username: str = Field(pattern=r"^[^\x00-\x1f]+$")
+    password: SecretStr | None = None
+    oauth2: OAuth2Settings | None = None
+    folder: str = Field(default="INBOX", pattern=r"^[^\x00-\x1f]+$")
+    interval: Period = 300
+    timeout: Timeout = 30
+
+    @model_validator(mode="after")
+    def _login_is_whole_and_private(self) -> Self:
+        if bool(self.password) == bool(self.oauth2):
+            raise ValueError("needs either password or oauth2")
+        if self.security == "none" and not is_loopback(self.host):
+            raise ValueError(_PLAIN_TEXT_LOGIN)
+        return self
+
+
+class FeedbackSettings(Table):
+    imap: ImapSettings | None = None
+
+
+class WebSettings(Table):
+    listen: ListenAddress | None = None
+    username: str = Field(default="notifyd", pattern=r"^[^:]+$")
+    password: SecretStr | None = None
+    """Required by `notifyd web`, which alone reads it."""
+    show_bodies: bool = False
 
 
 class LogSettings(Table):
@@ -252,6 +283,9 @@ class CommonSettings(BaseSettings):
     retry: RetrySettings = RetrySettings()
     janitor: JanitorSettings = JanitorSettings()
     templates: TemplateSettings = TemplateSettings()
+    unsubscribe: UnsubscribeSettings = UnsubscribeSettings()
+    feedback: FeedbackSettings = FeedbackSettings()
+    web: WebSettings = WebSettings()
     log: LogSettings = LogSettings()
     metrics: MetricsSettings = MetricsSettings()
 
@@ -294,3 +328,13 @@ class Settings(CommonSettings):
 
     mail: MailSettings
     smtp: SmtpSettings
+
+    @field_validator("templates")
+    @classmethod
+    def _folder_can_be_read(cls, templates: TemplateSettings) -> TemplateSettings:
+        try:
+            if templates.path:
+                next(templates.path.iterdir(), None)
+        except OSError as error:
+            raise ValueError(f"can't read the folder {templates.path}: {error.strerror}") from None
+        return templates

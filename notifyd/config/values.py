@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import ssl
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 from urllib.parse import urlsplit
@@ -24,6 +25,9 @@ _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": DAY}
 class Endpoint(NamedTuple):
     host: str
     port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 class Limit(NamedTuple):
@@ -112,12 +116,14 @@ def _endpoint(value: object) -> Endpoint:
     return Endpoint(host and _host(host), int(port))
 
 
-def _folder(path: Path) -> Path:
+def _ca_file(path: Path) -> Path:
     try:
-        next(path.iterdir(), None)
+        ssl.create_default_context(cafile=path)
+    except ssl.SSLError:
+        raise ValueError(f"{path} holds no PEM certificate") from None
     except OSError as error:
-        raise ValueError(f"can't read the folder {path}: {error.strerror}") from None
-    return path.absolute()
+        raise ValueError(f"can't read {path}: {error.strerror}") from None
+    return path
 
 
 def _mailbox(value: object) -> Mailbox:
@@ -138,14 +144,23 @@ def parse_database_url(secret: SecretStr) -> SecretStr:
     return SecretStr(url)
 
 
-def _token_url(url: str) -> str:
+def _is_private(url: str) -> bool:
     parts = urlsplit(url)
-    if not parts.hostname or parts.scheme not in (
-        "https",
-        "http" if is_loopback(parts.hostname) else "https",
-    ):
+    return bool(
+        parts.hostname and (parts.scheme == "https" or (parts.scheme == "http" and is_loopback(parts.hostname)))
+    )
+
+
+def _token_url(url: str) -> str:
+    if not _is_private(url):
         raise ValueError("must be an https:// URL, since secrets are sent to it")
     return url
+
+
+def _unsubscribe_url(url: str) -> str:
+    if not (re.fullmatch(r"[A-Za-z0-9:/._~%\[\]-]{1,120}", url := url.strip()) and _is_private(url)):
+        raise ValueError("must be an https:// URL with no query, in ASCII and of up to 120 characters")
+    return url.rstrip("/")
 
 
 ANY_CASE = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
@@ -158,10 +173,11 @@ Rate = Annotated[float, BeforeValidator(_per_second)]
 AccountLimit = Annotated[Limit, PlainValidator(_limit)]
 RouteName = Annotated[str, AfterValidator(parse_route)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_whole_number)]
-Folder = Annotated[Path, AfterValidator(_folder)]
+CaFile = Annotated[Path, AfterValidator(_ca_file)]
 Host = Annotated[str, AfterValidator(_host)]
 Domain = Annotated[str, AfterValidator(ascii_domain)]
 ListenAddress = Annotated[Endpoint, NoDecode, PlainValidator(_endpoint)]
 Address = Annotated[Mailbox, NoDecode, PlainValidator(_mailbox)]
 DatabaseUrl = Annotated[SecretStr, AfterValidator(parse_database_url)]
 TokenUrl = Annotated[str, AfterValidator(_token_url)]
+UnsubscribeUrl = Annotated[str, AfterValidator(_unsubscribe_url)]

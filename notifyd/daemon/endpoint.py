@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 from notifyd import metrics, pulse
 from notifyd.config.values import Endpoint
 from notifyd.log import dropped_lines
-from notifyd.store import reports
+from notifyd.store import reports, suppressions
 from notifyd.store.database import Database, DatabaseError
 from notifyd.store.routes import EVERY_ROUTE
 
@@ -30,6 +30,7 @@ class _QueueFigures(Collector):
         up = partial(GaugeMetricFamily, "notifyd_database_up", "Whether this scrape could read the queue.")
         try:
             by_route, paused_for = reports.queue_figures(self._database), reports.paused_for(self._database)
+            came_back = suppressions.feedback_of_last_day(self._database)
         except DatabaseError:
             yield up(value=0)
             return
@@ -42,6 +43,10 @@ class _QueueFigures(Collector):
         age = queue["oldest_due_age_s"] or 0
         yield GaugeMetricFamily("notifyd_oldest_due_age_seconds", "How long a row has been due.", value=age)
         yield from self._for_each_route(by_route, paused_for)
+        feedback = GaugeMetricFamily("notifyd_feedback_last_day", "Reports that matched a mail.", labels=["kind"])
+        for kind in suppressions.KINDS:
+            feedback.add_metric([kind], came_back.get(kind, 0))
+        yield feedback
 
     def _for_each_route(self, by_route: dict[str, reports.Report], paused_for: dict[str, float]) -> Iterator[Metric]:
         depth = GaugeMetricFamily("notifyd_route_queue_depth", "Incomplete rows.", labels=["route", "state"])

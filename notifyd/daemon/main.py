@@ -8,10 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 
-from notifyd import pulse
+from notifyd import pulse, systemd
 from notifyd.config.loading import SettingsError
 from notifyd.config.settings import Settings
-from notifyd.daemon import systemd
 from notifyd.daemon.reloading import reloaded
 from notifyd.daemon.schedule import Job, Schedule
 from notifyd.janitor import Janitor
@@ -42,6 +41,11 @@ class Daemon:
         self._wedged: list[str] = []
         self._janitor = Janitor(self.database, settings)
         self._processor = Processor(self.database, settings, self._thread_died)
+        self._mailbox = None
+        if settings.feedback.imap:
+            from notifyd.feedback.mailbox import Mailbox
+
+            self._mailbox = Mailbox(self.database, settings.feedback.imap)
         self._retired: list[Processor] = []
         """From before a reload, and still finishing their sends."""
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -53,15 +57,17 @@ class Daemon:
         """Each job once. Raises SchemaError, DatabaseError and ThreadDied."""
         require_current_schema(self.database)
 
-        def both_jobs() -> None:
+        def each_job() -> None:
             try:
                 log.info("processor_finished", **self._processor.run_once())
                 self._janitor.run_once()
+                if self._mailbox:
+                    self._mailbox.run_once()
             except Exception as error:
                 self._fail(error)
             self._stop()
 
-        worker = threading.Thread(target=both_jobs, daemon=True)
+        worker = threading.Thread(target=each_job, daemon=True)
         worker.start()
         self._stopping.wait()
         self._wind_down(worker)
@@ -70,7 +76,10 @@ class Daemon:
         """Until SIGTERM or SIGINT. Raises SchemaError, ThreadDied, or DatabaseError if the schema may not be read."""
         processor = Job("processor", self.settings.processor.interval, self._process)
         janitor = Job("janitor", self.settings.janitor.interval, self._tidy)
-        schedule = Schedule([processor, janitor])
+        jobs = [processor, janitor]
+        if self._mailbox and (imap := self.settings.feedback.imap):
+            jobs.append(Job("feedback", imap.interval, self._mailbox.run_once))
+        schedule = Schedule(jobs)
 
         checked = self._schema_is_checked()
         systemd.notify("READY=1")
@@ -79,7 +88,8 @@ class Daemon:
             self._start(schedule, processor)
         while self._feed_watchdog_and_wait():
             if self._reload_is_wanted and self._reload():
-                schedule.set_intervals(self.settings.processor.interval, self.settings.janitor.interval)
+                schedule.set_interval(processor, self.settings.processor.interval)
+                schedule.set_interval(janitor, self.settings.janitor.interval)
                 processor.wake()
             if not checked and (checked := self._schema_is_checked()):
                 self._start(schedule, processor)
@@ -181,6 +191,8 @@ class Daemon:
     def _stop(self) -> None:
         self._processor.stop()
         self._janitor.stop()
+        if self._mailbox:
+            self._mailbox.stop()
         self._stopping.set()
 
     def _wind_down(self, job: threading.Thread) -> None:

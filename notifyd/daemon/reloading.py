@@ -2,7 +2,7 @@
 
 from notifyd.config.settings import Settings
 
-_NEED_A_RESTART = ("database.url", "database.listen_url", "processor.wake_on_insert", "metrics.listen")
+_NEED_A_RESTART = ("database.url", "database.listen_url", "processor.wake_on_insert", "metrics.listen", "feedback.imap")
 
 
 def reloaded(running: Settings, wanted: Settings) -> tuple[Settings, list[str]]:

@@ -79,12 +79,10 @@ class Schedule:
             job.start()
         self._scheduler.start()
 
-    def set_intervals(self, *intervals: float) -> None:
-        """One for each job, in their order."""
-        for job, interval in zip(self._jobs, intervals, strict=True):
-            if interval != job.interval and self._scheduler.running:
-                self._scheduler.reschedule_job(job.name, trigger=_Every(interval))
-            job.interval = interval
+    def set_interval(self, job: Job, interval: float) -> None:
+        if interval != job.interval and self._scheduler.running:
+            self._scheduler.reschedule_job(job.name, trigger=_Every(interval))
+        job.interval = interval
 
     def follow_the_clock(self) -> None:
         """APScheduler's due times are wall-clock, so a clock that was stepped back would stall the ticks."""

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
+SENDER = "Demo <demo@example.com>"
 EXAMPLE_TEMPLATES = Path(__file__).with_name("templates")
 
 
@@ -18,7 +19,7 @@ class LocalDaemon(contextlib.ExitStack):
     def __init__(self, settings: dict[str, Any]) -> None:
         """The keys are dotted, as in TOML."""
         super().__init__()
-        self._settings = {"mail.sender": "Demo <demo@example.com>"} | settings
+        self._settings = {"mail.sender": SENDER} | settings
 
     def __enter__(self) -> Self:
         self._config = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="notifyd-demo-")), "config.toml")

@@ -1,6 +1,7 @@
 """`notifyd dev`: the daemon and a local inbox, kept running for an application that is being written."""
 
 import contextlib
+import secrets
 import signal
 import threading
 from collections.abc import Callable
@@ -10,8 +11,9 @@ from typing import Any
 
 from pydantic import SecretStr
 
-from notifyd.config.values import DEFAULT_ROUTE, parse_route
-from notifyd.demo.daemon import LocalDaemon, relay_settings
+from notifyd.config.settings import CommonSettings
+from notifyd.config.values import DEFAULT_ROUTE, Endpoint, parse_route
+from notifyd.demo.daemon import SENDER, LocalDaemon, relay_settings
 from notifyd.demo.inbox import inbox
 from notifyd.demo.postgres import DemoError, ThrowawayPostgres
 from notifyd.mail.content import InvalidMail
@@ -19,6 +21,9 @@ from notifyd.mail.reading import read
 from notifyd.store import migrations, reports
 from notifyd.store.database import Database, DatabaseDown
 from notifyd.store.schema import stored_revision, wake_trigger_is_on
+from notifyd.web import serving
+from notifyd.web.pages import pages_app
+from notifyd.web.unsubscribe import unsubscribe_app
 
 _RELAY = "notifyd dev"
 _SHOWN_HEADERS = ("from", "to", "cc", "reply-to", "subject")
@@ -47,12 +52,17 @@ def develop(own_url: SecretStr | None, templates: Path, say: Callable[[str], Non
         settings = {"database.url": url, "processor.wake_on_insert": wakes, "processor.interval": "1s"}
         settings |= {"retry.base_delay": "2s", "retry.max_delay": "10s", "processor.lease": "5s"}
         settings["templates.path"] = str(templates.absolute())
+        pages, settings["unsubscribe.url"] = _serve(database, url, templates)
         daemon = cleanup.enter_context(LocalDaemon(settings | relay_settings("smtp", port, _RELAY)))
         threading.Thread(target=_pass_on_events, args=(daemon, news), daemon=True).start()
 
         _say_the_next(news, say, timeout=None)
         say("Queue mail on your database." if own_url else f"Queue mail on: {url}")
-        say("It is shown here, and none leaves this machine. Ctrl-C stops" + ("." if own_url else ", and deletes all."))
+        say(f"The pages are at: {pages}")
+        say(
+            "Mail is shown here too, and none leaves this machine. Ctrl-C stops"
+            + ("." if own_url else ", and deletes all.")
+        )
         while True:
             with contextlib.suppress(Empty):
                 _say_the_next(news, say, timeout=_LOOK_FOR_ROUTES_EVERY)
@@ -71,6 +81,22 @@ def _migrate_unless_real(database: Database) -> bool:
     wakes = is_new or wake_trigger_is_on(database)
     migrations.migrate(database, wake_on_insert=wakes)
     return wakes
+
+
+def _serve(database: Database, url: str, templates: Path) -> tuple[str, str]:
+    """Returns the addresses of the pages and of the unsubscribe link."""
+    anywhere, password = Endpoint("127.0.0.1", 0), secrets.token_urlsafe(12)
+    link = f"http://127.0.0.1:{serving.start(unsubscribe_app(database, None), anywhere)}"
+    settings = CommonSettings.model_validate(
+        {
+            "database": {"url": url},
+            "mail": {"sender": SENDER},
+            "templates": {"path": templates},
+            "unsubscribe": {"url": link},
+            "web": {"password": password, "show_bodies": True},
+        }
+    )
+    return f"http://notifyd:{password}@127.0.0.1:{serving.start(pages_app(settings), anywhere)}/", link
 
 
 def _say_the_next(news: SimpleQueue[str | DemoError], say: Callable[[str], None], timeout: float | None) -> None:

@@ -18,6 +18,7 @@ from notifyd.mail.signing import SigningKey, signature
 
 _date = functools.lru_cache(maxsize=1)(format_datetime)
 _AUTO_SUBMITTED = "Auto-Submitted: auto-generated\r\n"
+_UNSUBSCRIBE = "List-Unsubscribe"
 
 
 class Stamp(NamedTuple):
@@ -60,6 +61,7 @@ class Composer:
         unique: str | None = None,
         is_retry: bool = False,
         ascii_only: bool = False,
+        unsubscribe_url: str | None = None,
     ) -> Mail:
         """Raises InvalidMail. `stamp` is an earlier try's; `ascii_only` is for a relay that takes nothing else.
 
@@ -79,12 +81,16 @@ class Composer:
             if is_retry:
                 raw.remove("Message-ID", "Date")  # or the mail store would drop it as a copy
             stamp = Stamp(raw.get("Message-ID") or stamp.message_id, raw.get("Date") or stamp.date)
-            data = _completed(raw, author, stamp, self.headers)
+            data = _completed(raw, author, stamp, self._defaults(unsubscribe_url, bool(raw.get(_UNSUBSCRIBE))))
         else:
             custom = columns.custom_headers(content.headers)
             if not is_retry:
                 stamp = Stamp(columns.own_message_id(custom) or stamp.message_id, stamp.date)
-            data = _built(content, author, to, cc, stamp, self._with_defaults(custom), ascii_only)
+            own = {name.lower() for name, _ in custom}
+            defaults = self._defaults(unsubscribe_url, _UNSUBSCRIBE.lower() in own)
+            custom += [(name, value) for name, value in defaults.items() if name.lower() not in own]
+            custom = [(name, value) for name, value in custom if name.lower() != "message-id"]
+            data = _built(content, author, to, cc, stamp, custom, ascii_only)
 
         self.check_size(len(data))
         return Mail(
@@ -99,10 +105,14 @@ class Composer:
         if size > self.max_size:
             raise InvalidMail(f"too large: {size:,} bytes, and mail.max_size is {self.max_size:,}")
 
-    def _with_defaults(self, custom: list[tuple[str, str]]) -> list[tuple[str, str]]:
-        own = {name.lower() for name, _ in custom}
-        lacking = [(name, value) for name, value in self.headers.items() if name.lower() not in own]
-        return [(name, value) for name, value in custom + lacking if name.lower() != "message-id"]
+    def _defaults(self, unsubscribe_url: str | None, has_its_own: bool) -> Mapping[str, str]:
+        """RFC 8058's two headers come as a pair, and take the place of a relay's."""
+        if has_its_own or not unsubscribe_url:
+            return self.headers
+        others = {
+            name: value for name, value in self.headers.items() if not name.lower().startswith("list-unsubscribe")
+        }
+        return others | {_UNSUBSCRIBE: f"<{unsubscribe_url}>", "List-Unsubscribe-Post": "List-Unsubscribe=One-Click"}
 
 
 def _built(

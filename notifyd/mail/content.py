@@ -95,6 +95,9 @@ class Recipients(NamedTuple):
     unusable: dict[str, str]
     """The entries that are no address, each with the reason."""
 
+    def addresses(self) -> list[str]:
+        return [each.address for each in self.to + self.cc + self.bcc]
+
 
 def mailboxes(column: str, text: str | None) -> list[Mailbox]:
     found, unusable = _entries(column, text)

@@ -8,7 +8,7 @@ import bisect
 import itertools
 import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from notifyd.claimed import Claimed
@@ -41,6 +41,7 @@ class Transaction:
     verdicts: Verdicts
     inquiry: Inquiry | None = None
     """None if there was nothing to ask, or no control to ask with."""
+    suppressed: dict[str, str] = field(default_factory=dict)
 
     def sent(self) -> list[str]:
         return [address for address, verdict in self.verdicts.items() if verdict.fate is Fate.SENT]

@@ -214,6 +214,7 @@ class Dispatcher:
             everyone=this.everyone,
             verdicts=ruling.verdicts,
             faults=ruling.faults,
+            suppressed=this.suppressed,
             wait=self._step_aside(route, relay, ruling),
         )
 

@@ -22,6 +22,8 @@ class Try:
     """All of the row's recipients, whether or not they are in this transaction."""
     verdicts: dict[str, Verdict]
     faults: dict[str, Fault] = field(default_factory=dict)
+    suppressed: dict[str, str] = field(default_factory=dict)
+    """Recipients who were left out, each with the reason."""
     wait: float = 0
     """How long the row steps aside, if it spends no try."""
 
@@ -40,6 +42,7 @@ class Refuse:
 
     status: Status
     reason: str
+    suppressed: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

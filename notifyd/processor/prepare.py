@@ -1,28 +1,27 @@
 """From a claimed row to a mail for one transaction, or to the reason why there is none. It records nothing."""
 
 import contextlib
-import functools
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
+from notifyd.building import Builder
 from notifyd.claimed import Claimed
-from notifyd.config.settings import RelaySettings, Settings
 from notifyd.log import log
-from notifyd.mail.compose import Composer, Mail, Stamp
-from notifyd.mail.content import Content, InvalidMail, RenderingFailed
-from notifyd.mail.signing import SigningKey
+from notifyd.mail.compose import Mail, Stamp
+from notifyd.mail.content import Content, InvalidMail, RenderingFailed, recipients
 from notifyd.processor.outcomes import Defer, Refuse
-from notifyd.processor.transitions import next_recipients
-from notifyd.rows import Row, Status
+from notifyd.processor.transitions import next_recipients, without
+from notifyd.rows import Status
 from notifyd.smtp.faults import Fate, Verdict
 from notifyd.smtp.session import MAX_RECIPIENTS, Envelope, Verdicts
 from notifyd.store.claims import Claims
 from notifyd.store.database import DatabaseDown, DatabaseError
 
-if TYPE_CHECKING:
-    from notifyd.templates.rendering import Templates
+Screening = Callable[[list[str], str | None], dict[str, str]]
+"""From addresses and a category to those who must not get the mail, each with the reason."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +29,7 @@ class Ready:
     claimed: Claimed
     mail: Mail
     envelope: Envelope
+    suppressed: dict[str, str]
 
     @property
     def everyone(self) -> list[str]:
@@ -50,20 +50,10 @@ class Ready:
 class Preparer:
     """For one relay."""
 
-    def __init__(self, settings: Settings, relay: RelaySettings, claims: Claims) -> None:
-        self._settings = settings
+    def __init__(self, builder: Builder, claims: Claims, screening: Screening) -> None:
+        self._builder = builder
         self._claims = claims
-        self._composer = Composer(
-            sender=settings.mail.sender,
-            max_size=settings.mail.max_size,
-            return_path=settings.mail.return_path,
-            redirect_to=settings.mail.redirect_to,
-            headers=relay.headers,
-            skips_bad_recipients=True,
-            keys=tuple(
-                SigningKey(key.domain, key.selector, key.private_key.get_secret_value()) for key in settings.dkim
-            ),
-        )
+        self._screening = screening
         # Building takes several times a mail's size in memory, so large ones take turns.
         self._building_a_large_one = threading.Lock()
 
@@ -89,42 +79,33 @@ class Preparer:
             return Refuse(Status.DUPLICATE, reason)
         if row.overdue or row.status is not Status.INCOMPLETE or not row.retries_left:
             return Defer()  # which gives it its final status
-        if not (mail := self._compose(claimed, ascii_only)):
-            return Defer()
-        if not (recipients := next_recipients(row, mail.recipients)):
-            return Refuse(Status.REJECTED, next(iter(mail.unusable.values()), "none of its recipients is left to try"))
-        return Ready(claimed, mail, Envelope(mail.return_path, recipients[:MAX_RECIPIENTS], mail.data))
-
-    def _compose(self, claimed: Claimed, ascii_only: bool) -> Mail | None:
-        """None if the row has changed since it was claimed."""
-        self._composer.check_size(claimed.size)
-        row = claimed.row
+        self._builder.composer.check_size(claimed.size)
         with contextlib.nullcontext() if claimed.content else self._building_a_large_one:
-            if not (columns := claimed.content or self._claims.load_content(row)):
-                return None
-            content = Content(**columns)
-            rendering = self._templates.render(content, {}) if _needs_rendering(content, row) else None
-            mail = self._composer.compose(
-                Content._make((content._asdict() | rendering).values()) if rendering else content,
-                now=claimed.database_time(time.monotonic()),
-                stamp=Stamp(row.message_id, row.date_header) if row.message_id and row.date_header else None,
-                unique=f"{claimed.claim} {row.id}",  # the claim is random, and this saves a system call
-                is_retry=claimed.is_retry,
-                ascii_only=ascii_only,
-            )
-        return replace(mail, stamp=mail.stamp._replace(rendering=rendering)) if rendering else mail
+            columns = claimed.content or self._claims.load_content(row)  # None if the row has changed meanwhile
+            return self._ready(claimed, Content(**columns), ascii_only) if columns else Defer()
 
-    @functools.cached_property
-    def _templates(self) -> "Templates":
-        if not (path := self._settings.templates.path):
-            raise RenderingFailed("the row has a template, and templates.path is not set")
-        from notifyd.templates.rendering import Templates
+    def _ready(self, claimed: Claimed, content: Content, ascii_only: bool) -> Ready | Refuse:
+        row, suppressed = claimed.row, {}
+        if content.category or claimed.anybody_is_blocked:
+            suppressed = self._screening(addresses := recipients(content).addresses(), content.category)
+            if len(suppressed) == len(addresses):
+                return _nobody_is_left(suppressed)
+        stamp = Stamp(row.message_id, row.date_header) if row.message_id and row.date_header else None
+        mail = self._builder.build(
+            self._builder.draft(row.id, content, was_tried=bool(stamp)),
+            now=claimed.database_time(time.monotonic()),
+            stamp=stamp,
+            unique=f"{claimed.claim} {row.id}",  # the claim is random, and this saves a system call
+            is_retry=claimed.is_retry,
+            ascii_only=ascii_only,
+        )
+        if owed := next_recipients(without(row, mail.recipients, suppressed), mail.recipients):
+            return Ready(claimed, mail, Envelope(mail.return_path, owed[:MAX_RECIPIENTS], mail.data), suppressed)
+        if suppressed:
+            return _nobody_is_left(suppressed)
+        return Refuse(Status.REJECTED, next(iter(mail.unusable.values()), "none of its recipients is left to try"))
 
-        return Templates(path, self._settings.templates.locale)
 
-
-def _needs_rendering(content: Content, row: Row) -> bool:
-    """A try stores its rendering with its Message-ID, and later tries send that."""
-    if not (content.template or "").strip() or content.raw is not None:
-        return False
-    return not row.message_id or (content.body_text is None and content.body_html is None)
+def _nobody_is_left(suppressed: dict[str, str]) -> Refuse:
+    address, reason = next(iter(suppressed.items()))
+    return Refuse(Status.SUPPRESSED, f"{address} {reason}", suppressed)

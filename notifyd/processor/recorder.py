@@ -1,5 +1,6 @@
 """Has each claim's outcome written, and then tells the log and the metrics."""
 
+import contextlib
 import threading
 import time
 from collections import Counter
@@ -13,7 +14,9 @@ from notifyd.processor import transitions
 from notifyd.processor.outcomes import Abandon, Defer, Outcome, Try, Withdraw
 from notifyd.processor.writer import Write, Writer
 from notifyd.rows import Row, Status
-from notifyd.store.database import Database
+from notifyd.smtp.faults import Fate, Stage
+from notifyd.store import suppressions
+from notifyd.store.database import Database, DatabaseError
 
 Happened = dict[str, dict[str, Any]]
 
@@ -41,11 +44,17 @@ class Recorder:
                 vital = vital or not self._database.up_for()
             case Abandon():
                 happened = doubt_about(claimed.row)
+
+        def on_written(row: Row) -> None:
+            if isinstance(outcome, Try) and "rejected" in happened:
+                self._suppress_bad_addresses(outcome)
+            self.written(row, happened)
+
         self._writer.record(
             Write(
                 claimed,
                 lambda row: transitions.ended(row, claimed.claim, outcome, at, self._retry),
-                lambda row: self.written(row, happened),
+                on_written,
                 vital,
             )
         )
@@ -62,6 +71,15 @@ class Recorder:
             counts, self._counts = self._counts, Counter()
         return counts
 
+    def _suppress_bad_addresses(self, this: Try) -> None:
+        """If this fails, the address is only tried once more."""
+        from notifyd.smtp.causes import is_bad_address  # slow to import
+
+        for address, (fate, reason, stage, *_) in this.verdicts.items():
+            if fate is Fate.FINAL and stage is Stage.RCPT and is_bad_address(None, f"RCPT: {reason}"):
+                with contextlib.suppress(DatabaseError):
+                    suppressions.add(self._database, address, reason="bounce", detail=reason)
+
 
 def doubt_about(row: Row) -> Happened:
     return {"uncertain": {**row.hand_over, "error": transitions.UNRECORDED}} if row.hand_over else {}
@@ -75,6 +93,12 @@ def _count(claimed: Claimed, this: Try) -> Happened:
     if happened:
         metrics.tries.labels(next(iter(happened))).inc()
         metrics.route_tries.labels(claimed.route, next(iter(happened))).inc()
+    if new := this.suppressed and [each for each in this.suppressed if not _was_suppressed(claimed.row, each)]:
+        happened["suppressed"] = {"recipients": new, "error": f"{new[0]} {this.suppressed[new[0]]}"}
     if "sent" in happened:
         metrics.latency.observe(this.at.timestamp() - claimed.created)
     return happened
+
+
+def _was_suppressed(row: Row, address: str) -> bool:
+    return address in row.recipient_status and row.recipient_status[address]["status"] == "suppressed"

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from notifyd import metrics, pulse
+from notifyd.building import Builder
 from notifyd.config.settings import Settings
 from notifyd.config.values import DAY
 from notifyd.dialing import dialer_for
@@ -33,6 +34,7 @@ from notifyd.store.relays import note_outage
 
 if TYPE_CHECKING:
     from notifyd.digests.merger import Merger
+    from notifyd.suppression.screen import Screen
 
 _POLL = 0.25
 """How often a run looks for newly due rows and abandoned claims, when nothing tells it to."""
@@ -182,6 +184,12 @@ class Processor:
 
         return Merger(self._database, max_age=self._max_age, on_merged=self.wake)
 
+    @functools.cached_property
+    def _screen(self) -> "Screen":
+        from notifyd.suppression.screen import Screen
+
+        return Screen(self._database, self._writer.held_rows)
+
     def _active_routes(self) -> list[str]:
         return [] if self._stopping.is_set() else [route for route in self._routes if route not in self.paused_routes]
 
@@ -191,7 +199,13 @@ class Processor:
         self._driver.call(Dispatcher.pauses_read, self.paused_routes)
 
     def _senders_of(self, relay: Relay, settings: Settings) -> Iterator[Sender]:
-        dialer, preparer = dialer_for(relay.settings, self._database), Preparer(settings, relay.settings, self._claims)
+        dialer, builder = (
+            dialer_for(relay.settings, self._database),
+            Builder(settings, self._database, relay.settings.headers),
+        )
+        preparer = Preparer(
+            builder, self._claims, lambda addresses, category: self._screen.stopped(addresses, category)
+        )
         history = History(self._database, relay.name, relay.route, janitor_interval=settings.janitor.interval)
         account = Account(self._database, relay.name, relay.settings.limits) if relay.settings.limits else None
         return_path = (settings.mail.return_path or settings.mail.sender).address

@@ -142,6 +142,7 @@ class Sender:
             everyone=ready.everyone,
             verdicts=verdicts | ready.new_rejections(),
             inquiry=inquiry,
+            suppressed=ready.suppressed,
         )
 
     def _prepare(self, claimed: Claimed) -> Ready | None:

@@ -34,6 +34,16 @@ def next_recipients(row: Row, everyone: list[str]) -> list[str]:
     return [each for each in pending if not row.recipient_status[each].get("relay_failed")] or pending + answered
 
 
+def without(row: Row, everyone: list[str], suppressed: dict[str, str]) -> Row:
+    """The suppressed recipients are owed nothing more. What has happened to them already stays on record."""
+    if not suppressed:
+        return row
+    standings = _standings(row, everyone)
+    for address in suppressed.keys() & row._replace(recipient_status=standings).owed():
+        standings[address] = standings[address] | {"status": "suppressed", "reply": suppressed[address]}
+    return row._replace(recipient_status=standings)
+
+
 def handed_over(row: Row, relay: str, stamp: Stamp, everyone: list[str], accepted: list[str]) -> Change:
     marked = row._replace(
         message_id=stamp.message_id,
@@ -49,8 +59,8 @@ def ended(row: Row, claim: str, outcome: Outcome, at: datetime, retry: RetrySett
     match outcome:
         case Try():
             return tried(row, outcome, retry)
-        case Refuse(status, reason):
-            return refused(row, claim, status, reason)
+        case Refuse(status, reason, suppressed):
+            return refused(without(row, [*row.recipient_status, *suppressed], suppressed), claim, status, reason)
         case Defer(reason, spends_try=True):
             return failed(row, claim, reason, retry)
         case Defer(reason):
@@ -67,7 +77,7 @@ def tried(row: Row, this: Try, retry: RetrySettings) -> Change | None:
     if row.claim != this.claim:
         return _accepted_late(row, attempt, outcomes["sent"]) if attempt and "sent" in outcomes else None
 
-    standings = _standings(row, this.everyone)
+    standings = _standings(without(row, this.everyone, this.suppressed), this.everyone)
     if not _any_pending(standings):  # a new try, which may take several transactions to reach all who are owed
         for address in row._replace(recipient_status=standings).owed():
             standings[address] = standings[address] | {"status": "pending"}
@@ -217,6 +227,8 @@ def _error(this: Try, standings: dict[str, Standing]) -> str | None:
         if fate not in (Fate.SENT, Fate.EXCESS):
             return f"{address}: {reason}" if len(this.everyone) > 1 and f"'{address}'" not in reason else reason
     refusals = (
-        f"{address}: {each.get('reply')}" for address, each in standings.items() if each["status"] == "rejected"
+        f"{address}: {each.get('reply')}"
+        for address, each in standings.items()
+        if each["status"] in ("rejected", "suppressed")
     )
     return next(refusals, None)

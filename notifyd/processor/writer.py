@@ -88,6 +88,10 @@ class Writer:
         with self._changed:
             return {claimed.claim for claimed in self._held}
 
+    def held_rows(self) -> list[Claimed]:
+        with self._changed:
+            return list(self._held)
+
     def is_settled(self) -> bool:
         """Nothing is in flight, and nothing is left to record but on rows that the application has locked."""
         with self._changed:

@@ -115,6 +115,7 @@ _SMALL_ONLY = ", ".join(f"CASE WHEN size <= %(small)s THEN {sql} END AS {name}" 
 _LOAD_CLAIMED = f"""{BY_INDEX}
     SELECT {STATE}, priority, retry_of, size, size <= %(small)s AS is_small, {_SMALL_ONLY},
         extract(epoch FROM now())::float AS now, extract(epoch FROM created_at)::float AS created,
+        (SELECT notifyd.anybody_is_blocked()) AS anybody_is_blocked,
         CASE WHEN idempotency_key IS NOT NULL THEN (
             SELECT min(id + 0) FROM notifyd.audit
             WHERE idempotency_key = queue.idempotency_key AND id > coalesce(queue.retry_of, 0) AND {MAY_HAVE_GONE}
@@ -271,4 +272,5 @@ def _to_claimed(found: Found, route: str, now: float) -> Claimed:
         created=found["created"],
         claimed_at=now,
         clock_offset=found["now"] - now,
+        anybody_is_blocked=found["anybody_is_blocked"],
     )

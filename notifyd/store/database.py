@@ -41,6 +41,17 @@ class DatabaseDown(DatabaseError):
     """There was no answer, so a statement may or may not have been committed."""
 
 
+class NotPermitted(DatabaseError):
+    """The role lacks a GRANT."""
+
+
+class TimedOut(DatabaseError):
+    """The statement ran into statement_timeout."""
+
+
+_KINDS: dict[str | None, type[DatabaseError]] = {"42501": NotPermitted, "57014": TimedOut}
+
+
 def explain(error: psycopg.Error) -> str:
     """Leaves out PostgreSQL's DETAIL, which quotes the row."""
     return excerpt(error.diag.message_primary or str(error))
@@ -64,7 +75,7 @@ class Database:
         with self.connection(timeout) as connection:
             # Only a query without server-side parameters may have several parts, and it costs more to send.
             kind: type[psycopg.Cursor[Found]] = psycopg.Cursor
-            if self._default_is_stricter or statement.startswith(BY_INDEX):
+            if self._default_is_stricter or statement.startswith("SET LOCAL"):
                 kind, statement = psycopg.ClientCursor, _READ_COMMITTED + statement
             cursor = kind(connection, row_factory=dict_row).execute(statement, values)
             while cursor.nextset():
@@ -95,7 +106,7 @@ class Database:
                     # A standby, or a disk that was full. Only a new connection will find that this has changed.
                     connection.close()
                     self.close()
-                raise DatabaseError(f"the database refused: {explain(error)}") from None
+                raise _KINDS.get(error.sqlstate, DatabaseError)(f"the database refused: {explain(error)}") from None
             self.close()  # the idle connections are likely to be dead too
             self._note(began, failure=explain(error))
             raise DatabaseDown(f"can't reach the database: {explain(error)}") from None

@@ -80,6 +80,7 @@ class Message:
     created_at: Mapped[datetime] = mapped_column(server_default=_NOW)
     handed_over_at: Mapped[datetime | None]
     message_id: Mapped[str | None]
+    date_header: Mapped[str | None]
     last_error: Mapped[str | None]
     attempts: Mapped[Any] = mapped_column(JSONB, server_default="[]")
     recipient_status: Mapped[Any] = mapped_column(JSONB, server_default="{}")
@@ -101,7 +102,6 @@ class Queue(Message, Base):
 
     next_try_at: Mapped[datetime | None]
     due_at: Mapped[datetime] = mapped_column(Computed("GREATEST(send_after, next_try_at)", persisted=True))
-    date_header: Mapped[str | None]
     tries_spent: Mapped[int] = mapped_column(server_default="0")
     abandoned_claims: Mapped[int] = mapped_column(server_default="0")
     claim: Mapped[UUID | None]
@@ -253,3 +253,61 @@ class Reservation(Base):
     claim: Mapped[UUID]
     recipients: Mapped[int]
     held_until: Mapped[datetime]
+
+
+class Suppression(Base):
+    __tablename__ = "suppressions"
+
+    address: Mapped[str]
+    category: Mapped[str | None]
+    reason: Mapped[str] = mapped_column(server_default="unsubscribed")
+    detail: Mapped[str | None]
+    created_at: Mapped[datetime] = mapped_column(server_default=_NOW)
+    id: Mapped[int] = mapped_column(BigInteger, Identity(always=True), primary_key=True)
+
+    __table_args__ = (
+        CheckConstraint(
+            "reason IN ('unsubscribed', 'bounce', 'complaint', 'blocked')", name="suppressions_reason_is_known"
+        ),
+        Index("suppressions_address", text("notifyd.bare_address(address)")),
+        Index("suppressions_blocked", "id", postgresql_where=text("reason = 'blocked'")),
+    )
+
+
+class Feedback(Base):
+    """It has no foreign key, since its row moves from one table to the other."""
+
+    __tablename__ = "feedback"
+
+    id: Mapped[int] = mapped_column(BigInteger, Identity(always=True), primary_key=True)
+    row_id: Mapped[int] = mapped_column(BigInteger)
+    address: Mapped[str | None]
+    kind: Mapped[str]
+    status: Mapped[str | None]
+    detail: Mapped[str | None]
+    created_at: Mapped[datetime] = mapped_column(server_default=_NOW)
+    bad_address: Mapped[bool] = mapped_column(server_default="false")
+
+    __table_args__ = (
+        CheckConstraint("kind IN ('bounced', 'delayed', 'complained', 'unsubscribed')", name="feedback_kind_is_known"),
+        Index("feedback_once", "row_id", "address", "kind", "bad_address", unique=True),
+        Index("feedback_created", "created_at"),
+    )
+
+
+class MailboxPlace(Base):
+    """How far an IMAP folder has been read."""
+
+    __tablename__ = "mailboxes"
+
+    name: Mapped[str] = mapped_column(primary_key=True)
+    uid_validity: Mapped[int] = mapped_column(BigInteger)
+    last_uid: Mapped[int] = mapped_column(BigInteger)
+
+
+class LinkKey(Base):
+    """One row, from the migration. Unsubscribe links are encrypted with it."""
+
+    __tablename__ = "link_key"
+
+    secret: Mapped[str] = mapped_column(primary_key=True)

@@ -12,7 +12,8 @@ _ACCEPTED_BY_RELAY = f"""
 """
 _ACCEPTED = f"""{BY_INDEX}
     SELECT extract(epoch FROM handed_over_at)::float AS at,
-        ARRAY(SELECT key FROM jsonb_each(recipient_status) WHERE value ->> 'status' = 'sent' LIMIT 50) AS addresses
+        ARRAY(SELECT key FROM jsonb_each(recipient_status)
+            WHERE value ->> 'status' = 'sent' AND strpos(key, '@') > 0 LIMIT 50) AS addresses
     FROM (
         (SELECT handed_over_at, recipient_status FROM notifyd.queue
          WHERE status <> 'incomplete' AND claim IS NULL AND {_ACCEPTED_BY_RELAY} ORDER BY id DESC LIMIT 1000)

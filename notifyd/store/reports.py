@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
 from notifyd import columns
 from notifyd.store.database import Database
@@ -19,6 +19,7 @@ MAX_MERGED_SHOWN = 100
 HEAD_COLUMNS = [name for name in columns.CONTENT if columns.WRITTEN[name] == "text" and name not in columns.PURGED]
 
 _LAST_DAY = "finished_at > now() - interval '1 day'"
+_FAILED = "last_error IS NOT NULL AND status NOT IN ('suppressed', 'merged')"
 
 # A paused route's rows are neither due nor late, and after the pause they are late only from its end.
 _QUEUE_FIGURES = f"""
@@ -57,11 +58,26 @@ _OUTCOMES = f"""
 # Without the addresses, so that one cause makes one line.
 _ERRORS = rf"""
     SELECT regexp_replace(last_error, '[^\s<]+@[^\s>:]+', '…', 'g') AS error, count(*) FROM (
-        (SELECT last_error FROM notifyd.audit WHERE status <> 'done' AND {_LAST_DAY} AND last_error IS NOT NULL
+        (SELECT last_error FROM notifyd.audit WHERE status <> 'done' AND {_LAST_DAY} AND {_FAILED}
          ORDER BY id DESC LIMIT 10000)
         UNION ALL
-        (SELECT last_error FROM notifyd.queue WHERE last_error IS NOT NULL AND ({_LAST_DAY}) IS NOT FALSE LIMIT 10000)
+        (SELECT last_error FROM notifyd.queue WHERE {_FAILED} AND ({_LAST_DAY}) IS NOT FALSE LIMIT 10000)
     ) AS failed GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT 5
+"""
+_OUTCOMES_BY_HOUR = f"""
+    WITH counted AS (
+        SELECT date_bin('1 hour', finished_at, now() - interval '1 day') AS hour, status, count(*) FROM (
+            SELECT finished_at, status FROM notifyd.audit WHERE {_LAST_DAY}
+            UNION ALL
+            SELECT LEAST(finished_at, now() - interval '1 ms'), status FROM notifyd.queue
+            WHERE status <> 'incomplete' AND ({_LAST_DAY}) IS NOT FALSE
+        ) AS finished WHERE finished_at < now() GROUP BY 1, 2
+    )
+    SELECT to_char(hour, 'HH24:MI') AS hour,
+        coalesce(json_object_agg(status, count) FILTER (WHERE status IS NOT NULL), '{{}}') AS outcomes
+    FROM generate_series(now() - interval '1 day', now() - interval '1 hour', '1 hour') AS hours (hour)
+        LEFT JOIN counted USING (hour)
+    GROUP BY hours.hour ORDER BY hours.hour
 """
 _OUTAGES = """
     SELECT to_json(outages) AS outage FROM notifyd.outages
@@ -102,6 +118,13 @@ _BODY_COLUMNS = ", ".join(
     f"{name}::text" if columns.WRITTEN[name] == "jsonb" else name for name in CONTENT if name not in HEAD_COLUMNS
 )
 _BODIES = f"SELECT {_BODY_COLUMNS} FROM notifyd.messages WHERE id = %(id)s"
+_CONTENT = f"""
+    SELECT id, merged_into, purged_at IS NOT NULL AS is_purged, retry_of IS NOT NULL AS is_retry, {ROUTE} AS route,
+        attempts -> -1 ->> 'relay' AS relay, message_id, date_header,
+        extract(epoch FROM GREATEST(LEAST(coalesce(handed_over_at, created_at), now()), 'epoch'))::float AS sent,
+        {", ".join(f"{sql} AS {name}" for name, sql in CONTENT.items())}
+    FROM notifyd.messages WHERE id = %(id)s
+"""
 
 
 def queue_figures(database: Database) -> dict[str, Report]:
@@ -122,8 +145,26 @@ def paused_for(database: Database) -> dict[str, float]:
 def last_day(database: Database) -> Report:
     return {
         "outcomes": {row["status"]: row["count"] for row in database.execute(_OUTCOMES, slow=True)},
-        "errors": [dict(row) for row in database.execute(_ERRORS, slow=True)],
+        "errors": commonest_errors(database),
     }
+
+
+def commonest_errors(database: Database) -> list[Report]:
+    return database.execute(_ERRORS, slow=True)
+
+
+def outcomes_by_hour(database: Database) -> list[Report]:
+    return database.execute(_OUTCOMES_BY_HOUR, slow=True)
+
+
+def id_range(database: Database, table: Literal["messages", "suppressions"]) -> range:
+    [found] = database.execute(f"SELECT min(id), max(id) FROM notifyd.{table}")
+    return range(0) if found["min"] is None else range(found["min"], found["max"] + 1)
+
+
+def content(database: Database, row_id: int) -> Report | None:
+    """All that it takes to build a row's mail again."""
+    return next(iter(database.execute(_CONTENT, {"id": row_id}, slow=True)), None)
 
 
 def outages(database: Database, *, seen_within: float) -> list[Report]:
@@ -136,15 +177,15 @@ def unanswered_dots(database: Database, *, for_at_least: float) -> list[Report]:
 
 def story(database: Database, row_id: int) -> Report | None:
     found = database.value(_STORY, {"id": row_id})
-    return _parsed(found, "metadata") if found else None
+    return with_json_parsed(found, "metadata") if found else None
 
 
 def bodies(database: Database, row_id: int) -> Report:
     found = database.execute(_BODIES, {"id": row_id}, slow=True)
-    return _parsed(dict(found[0]), "headers", "attachments", "data") if found else {}
+    return with_json_parsed(dict(found[0]), "headers", "attachments", "data") if found else {}
 
 
-def _parsed(report: Report, *columns: str) -> Report:
+def with_json_parsed(report: Report, *columns: str) -> Report:
     """PostgreSQL takes JSON that Python won't, such as 1e9000. That stays text."""
     for name in columns:
         with contextlib.suppress(ValueError, RecursionError):

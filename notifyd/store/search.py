@@ -27,39 +27,52 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import JSONB, array
 from sqlalchemy.dialects.postgresql.psycopg import dialect
 
-from notifyd.filters import Filter, Moment
+from notifyd.addresses import spellings
+from notifyd.filters import Filter, Moment, whole_address
 from notifyd.rows import Status
 from notifyd.store.database import Database, Found
 from notifyd.store.fragments import ROUTE
 from notifyd.store.models import SCHEMA, Audit, Queue
-from notifyd.store.reports import Report
+from notifyd.store.reports import Report, with_json_parsed
 
 _RECENT_ROWS = 5000
+_MOST_WORDS = 10
 _JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9]\d{0,99})(\.\d{1,99})?", re.ASCII)
 
 _QUEUE = Queue.__table__
 _MESSAGES = table("messages", *(column(each.name, each.type) for each in Audit.__table__.columns), schema=SCHEMA)
 _BRIEF = (
     *("id", "status", "route", "created_at", "finished_at", "archived_at", "retries_left", "uncertain_attempts"),
-    *("last_error", "message_id", "retry_of"),
+    *("last_error", "message_id", "retry_of", "priority", "merged_into"),
 )
-_CUT_SHORT = ("recipient", "subject")
+_CUT_SHORT = ("recipient", "subject", "return_path", "template", "locale", "digest_key", "category")
 
 
 def newest(database: Database, wanted: Filter, limit: int) -> list[Report]:
     def among(rows: FromClause, condition: ColumnElement[bool]) -> list[Report]:
         ids = select(rows.c.id).where(condition).order_by(rows.c.id.desc()).limit(limit).correlate(None)
         texts = [func.substr(_MESSAGES.c[name], 1, 1000).label(name) for name in _CUT_SHORT]
+        texts += [
+            _MESSAGES.c.idempotency_key.label("idempotency_key"),
+            cast(_MESSAGES.c.metadata, Text).label("metadata"),
+        ]
         brief = select(*_MESSAGES.c[_BRIEF], *texts).where(_MESSAGES.c.id == any_(func.array(ids.scalar_subquery())))
         found = brief.subquery()
         as_json = select(func.to_json(found.table_valued()).label("brief")).order_by(found.c.id.desc())
-        return [row["brief"] for row in _run(database, as_json)]
+        return [with_json_parsed(row["brief"], "metadata") for row in _run(database, as_json)]
 
-    if not (wanted.is_by_address() or wanted.key or wanted.message_id or wanted.metadata):
+    is_indexed = whole_address(wanted.recipient) or whole_address(wanted.text) or wanted.id_or_key
+    if not (is_indexed or wanted.key or wanted.message_id or wanted.metadata):
         return among(_MESSAGES, _where(_MESSAGES, wanted))
     # The planner can't tell a frequent value from a rare one. A frequent one fills the list from the newest rows;
     # for a rare one, OFFSET 0 keeps it to the index.
-    recent = select(_MESSAGES).order_by(_MESSAGES.c.id.desc()).limit(_RECENT_ROWS).subquery()
+    recent = (
+        select(_MESSAGES)
+        .where(_where(_MESSAGES, Filter(ids=wanted.ids)))
+        .order_by(_MESSAGES.c.id.desc())
+        .limit(_RECENT_ROWS)
+        .subquery()
+    )
     if len(found := among(recent, _where(recent, wanted))) == limit:
         return found
     return among(select(_MESSAGES.c.id).where(_where(_MESSAGES, wanted)).offset(0).subquery(), true())
@@ -99,12 +112,17 @@ def _conditions(rows: FromClause, wanted: Filter) -> Iterator[ColumnElement[bool
     if wanted.until is not None:
         until = _time(wanted.until)
         yield or_(row.finished_at < until, and_(row.finished_at.is_(None), row.created_at < until))
-    if wanted.is_by_address():
-        yield func.notifyd.addressees(row.recipient, row.cc, row.bcc).op("@>")(array([func.lower(wanted.recipient)]))
-    elif wanted.recipient:
-        yield _mentions(func.concat_ws(",", row.recipient, row.cc, row.bcc), wanted.recipient)
+    if wanted.ids is not None:
+        yield row.id.between(wanted.ids.start, wanted.ids.stop - 1)
+    if wanted.recipient:
+        yield _is_for(rows, wanted.recipient)
+    if wanted.text:
+        yield _matches(rows, wanted.text)
+    if text := wanted.id_or_key:
+        ids = [int(digits[1])] if (digits := re.fullmatch(r"#?([0-9]{1,18})", text)) else []
+        yield or_(row.idempotency_key == text, _has_message_id(row.message_id, text), *(row.id == each for each in ids))
     if wanted.route:
-        yield literal_column(ROUTE) == wanted.route[:100]
+        yield literal_column(ROUTE) == wanted.route.lower()[:100]
     if wanted.category:
         yield func.lower(func.btrim(row.category)) == func.lower(wanted.category)
     if wanted.template:
@@ -112,15 +130,28 @@ def _conditions(rows: FromClause, wanted: Filter) -> Iterator[ColumnElement[bool
     if wanted.key:
         yield row.idempotency_key == wanted.key
     if wanted.message_id:
-        bare = wanted.message_id.removeprefix("<").removesuffix(">")
-        yield or_(*(_has_message_id(row.message_id, each) for each in (f"<{bare}>", bare)))
+        yield _has_message_id(row.message_id, wanted.message_id)
     if wanted.subject:
         yield _mentions(row.subject, wanted.subject)
     for key, value in wanted.metadata:
         # On a command line, 48213 may be the number or the text.
-        spellings = [json.dumps(value), *[value] * bool(_JSON_SCALAR.fullmatch(value))]
-        objects = [literal(f"{{{json.dumps(key)}: {each}}}", Text) for each in spellings]
+        forms = [json.dumps(value), *[value] * bool(_JSON_SCALAR.fullmatch(value))]
+        objects = [literal(f"{{{json.dumps(key)}: {each}}}", Text) for each in forms]
         yield or_(*(row.metadata.contains(cast(each, JSONB)) for each in objects))
+
+
+def _is_for(rows: FromClause, text: str) -> ColumnElement[bool]:
+    columns = rows.c.recipient, rows.c.cc, rows.c.bcc
+    if not (address := whole_address(text)):
+        return _mentions(func.concat_ws(",", *columns), text)
+    return func.notifyd.addressees(*columns).op("&&")(array([func.lower(each) for each in {text, *spellings(address)}]))
+
+
+def _matches(rows: FromClause, text: str) -> ColumnElement[bool]:
+    if whole_address(text):  # which a Message-ID looks like too
+        return or_(_is_for(rows, text), _has_message_id(rows.c.message_id, text), rows.c.idempotency_key == text)
+    in_subject = and_(*(_mentions(rows.c.subject, word) for word in text.split()[:_MOST_WORDS]))
+    return or_(in_subject, _is_for(rows, text))
 
 
 def _mentions(text: ColumnElement[Any], part: str) -> ColumnElement[bool]:
@@ -129,8 +160,9 @@ def _mentions(text: ColumnElement[Any], part: str) -> ColumnElement[bool]:
 
 def _has_message_id(message_id: ColumnElement[Any], wanted: str) -> ColumnElement[bool]:
     """The index holds a hash, since a raw message may bring a Message-ID that is too long for one."""
-    seed = literal_column("0", Text)
-    return and_(func.hashtextextended(message_id, seed) == func.hashtextextended(wanted, seed), message_id == wanted)
+    seed, bare = literal_column("0", Text), wanted.removeprefix("<").removesuffix(">")
+    hashed = func.hashtextextended(message_id, seed)
+    return or_(*(and_(hashed == func.hashtextextended(each, seed), message_id == each) for each in (f"<{bare}>", bare)))
 
 
 def _time(moment: Moment) -> ColumnElement[Any]:

@@ -3,35 +3,25 @@
 import contextlib
 import os
 import pty
+import re
 import subprocess
 
 import pytest
+from rich.cells import cell_len
 
 from tests.support import cases
 from tests.support.network import free_port
 from tests.support.site import NOTIFYD, environment
 
-COMMANDS = [
-    "migrate",
-    "run",
-    "demo",
-    "dev",
-    "check",
-    "send",
-    "status",
-    "list",
-    "show",
-    "retry",
-    "cancel",
-    "pause",
-    "resume",
-    "templates",
-]
+COMMANDS = """
+    migrate run web demo dev check send status list show export retry cancel pause resume feedback erase
+    suppressions templates
+""".split()  # noqa: SIM905
 
 
-def on_a_terminal(site, *arguments):
+def on_a_terminal(site, *arguments, columns=200):
     ours, theirs = pty.openpty()
-    env = environment(NOTIFYD_CONFIG=str(site.config), COLUMNS="200", TERM="xterm")
+    env = environment(NOTIFYD_CONFIG=str(site.config), COLUMNS=str(columns), TERM="xterm")
     with subprocess.Popen([NOTIFYD, *arguments], stdout=theirs, stderr=theirs, env=env):
         os.close(theirs)
         shown = b""
@@ -44,6 +34,7 @@ def on_a_terminal(site, *arguments):
 def test_help_and_version(site):
     listed = site.cli("--help").stdout.partition("Commands:")[2]
     assert [line.split()[0] for line in listed.strip().splitlines()] == COMMANDS
+    assert not re.search(r"<list|\[\[", "".join(site.cli(name, "--help").stdout for name in COMMANDS))
     assert site.cli("--version").stdout.startswith("notifyd 0.")
 
 
@@ -243,6 +234,28 @@ def test_text_from_rows_and_relays_is_printed_as_text(site, relay):
             assert "[bold red]x[/]" in shown
             assert not [each for each in ("\x1b]", "\x07", "\x9b", "\u202e") if each in shown]
     assert "─" in on_a_terminal(site, "list")
+
+
+def test_at_80_columns_a_row_is_one_line_and_no_id_is_split(site, relay):
+    queue_id = "0100019a7c2e41b3-5f0d6c1e-8a47-4f6b-9d35-2c7e1b90a4f8-000000"
+    relay.on("dot", f"250 Ok {queue_id}")
+    site.insert(
+        "Adaeze Okafor <adaeze.okafor@mail.example.com>", subject="注文 " * 40, idempotency_key="k", metadata={"a": 1}
+    )
+    site.run_once()
+    listed, shown = (
+        re.sub("\x1b.*?m", "", on_a_terminal(site, *each, columns=80)) for each in (["list"], ["show", "1"])
+    )
+    _, _, row = listed.splitlines()
+    assert re.fullmatch(r"1 +done +\d\d-\d\d \d\d:\d\d +adaeze.okafor@mail.example.com +注文.*…", row)
+    assert (shown.count(queue_id), cell_len(row) <= 80, max(map(len, shown.splitlines())) <= 80) == (2, True, True)
+    [brief] = site.json("list")
+    assert (brief["idempotency_key"], brief["metadata"], brief["category"], brief["merged_into"]) == (
+        "k",
+        {"a": 1},
+        None,
+        None,
+    )
 
 
 def test_the_log_is_for_people_on_a_terminal(site):

@@ -1,6 +1,7 @@
 import contextlib
 import re
 import signal
+from base64 import b64encode
 
 import psycopg
 import pytest
@@ -9,6 +10,7 @@ import notifyd
 from tests.support.forking import Forked
 from tests.support.site import environment
 from tests.support.waiting import until
+from tests.support.web import fetch
 
 
 @contextlib.contextmanager
@@ -36,6 +38,9 @@ def test_it_shows_each_mail_on_any_route_and_leaves_nothing_behind(tmp_path, rel
         shown(rf"Subject: Grüße\nAttached: a.pdf \(application/pdf, 4 bytes\)\n\n{link}")
         shown(r"(?s)Mail for bo@example.com.*\\x1b\[2J")
         shown(r"message_rejected \(row 3\): recipient: 'nobody'")
+        login, pages = shown(r"The pages are at: http://(.*)@(.*)").groups()
+        page = fetch(f"http://{pages}mail/1", headers={"Authorization": f"Basic {b64encode(login.encode()).decode()}"})
+        assert link in page.text
     with pytest.raises(psycopg.OperationalError):
         psycopg.connect(url)
     assert relay.connections == 0

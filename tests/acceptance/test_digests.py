@@ -110,7 +110,7 @@ def test_the_commands_lead_to_the_digest_and_count_no_failure(site):
     site.cli("resume")
     site.run_once()
     assert (site.json("show", second)["merged_into"], site.json("show", 3)["merged_rows"]) == (3, [1, 2])
-    assert re.search(r"digest of rows +1, 2", site.cli("show", 3).stdout)
+    assert re.search(r"a digest of 2 rows; they are 1, 2", site.cli("show", 3).stdout)
     for command in ("retry", "cancel"):
         assert f"merged into a digest, so {command} row 3" in site.cli(command, first, expect=1).stderr
     assert site.json("retry", "--since", "1h") == []

@@ -18,14 +18,16 @@ from sqlalchemy import MetaData, NullPool, create_engine
 
 from notifyd import metrics
 from notifyd.config.loading import load_settings
-from notifyd.config.settings import DkimSettings, OAuth2Settings, Settings
+from notifyd.config.settings import DkimSettings, ImapSettings, OAuth2Settings, Settings
 from notifyd.demo.daemon import EXAMPLE_TEMPLATES
 from notifyd.mail.content import Content
 from notifyd.processor.actions import Event
 from notifyd.store.models import Audit
 from notifyd.templates.rendering import Templates
 from tests.support.django_project import run_in_django
+from tests.support.network import free_port
 from tests.support.site import ROOT, environment
+from tests.support.web import LOGIN, PASSWORD, fetch, start_web
 
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
@@ -46,10 +48,10 @@ def assignments(source):
 @pytest.fixture
 def url_of(site):
     """Makes the documented roles, with nothing but the documented grants."""
-    for role in ("app", "notifyd"):
+    for role in ("app", "notifyd", '"notifyd-web"'):
         site.sql(f"DROP ROLE IF EXISTS {role}; CREATE ROLE {role} LOGIN PASSWORD 'secret'")
     site.sql("GRANT CREATE ON SCHEMA public TO app")
-    for grants in examples("enqueue.md", "sql"):
+    for grants in (each for name in ("enqueue.md", "feedback.md", "deployment.md") for each in examples(name, "sql")):
         if grants.startswith("GRANT"):
             site.sql(grants)
     return lambda role: re.sub("//.*@", f"//{role}:secret@", site.url)
@@ -96,7 +98,12 @@ def test_a_producer_can_do_nothing_else(url_of, statement):
 
 
 @pytest.mark.parametrize(
-    "example", [each for name in ("providers.md", "deployment.md", "routes.md") for each in examples(name, "toml")]
+    "example",
+    [
+        each
+        for name in ("providers.md", "deployment.md", "routes.md", "feedback.md", "support.md")
+        for each in examples(name, "toml")
+    ],
 )
 def test_the_settings_examples_load(example, tmp_path, monkeypatch):
     monkeypatch.setenv("NOTIFYD_DATABASE__URL", "postgresql:///app")
@@ -105,7 +112,9 @@ def test_the_settings_examples_load(example, tmp_path, monkeypatch):
         (tmp_path / name).write_text("secret")
     trustme.CA(key_type=trustme.KeyType.RSA).private_key_pem.write_to_path(tmp_path / "dkim.pem")
     (tmp_path / "config.toml").write_text(example)
-    assert load_settings(tmp_path / "config.toml").smtp.host == tomllib.loads(example)["smtp"]["host"]
+    if "smtp" not in (tables := tomllib.loads(example)):
+        monkeypatch.setenv("NOTIFYD_SMTP__HOST", "localhost")
+    assert load_settings(tmp_path / "config.toml").smtp.host == tables.get("smtp", {"host": "localhost"})["host"]
 
 
 def test_a_mailing_is_stopped_and_corrected_as_the_manual_says(site, relay, url_of):
@@ -152,6 +161,31 @@ def test_the_examples_of_templates_and_digests(site, relay, url_of):
     assert {mail.message["Subject"] for mail in relay.mails} == subjects | {"Bo mentioned you (+1 more)"}
     for command in examples("templates.md", "sh")[0].splitlines():
         site.cli(*shlex.split(command.partition(">")[0], comments=True)[1:])
+
+
+def test_the_web_process_and_the_feedback_work_with_the_least_grants(site, relay, url_of):
+    link, pages = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    site.configure(database={"url": url_of("notifyd")}, unsubscribe={"url": f"http://{link}", "listen": link})
+    site.insert(category="news")
+    site.run_once()
+    with psycopg.connect(url_of("app")) as connection:
+        report = re.sub("<the.*>", site.row(1).message_id, examples("feedback.md", "sql")[-1])
+        assert connection.execute(report).fetchall() == [(True,)]
+    for command in examples("feedback.md", "sh")[0].splitlines():
+        site.cli(*shlex.split(command, comments=True)[1:])
+
+    site.configure(
+        database={"url": url_of("notifyd-web")}, web={"listen": pages, "password": PASSWORD, "show_bodies": True}
+    )
+    site.configure(smtp={"limits": ["9 messages/d"], "username": "shop", "password_file": "unreadable"})
+    start_web(site)
+    assert fetch(relay.mails[0].message["List-Unsubscribe"].strip("<> "), "POST").status == 200
+    paths = ["", "search?q=ana@example.com", "suppressions", "mail/1", "mail/1/eml", f"mail/{site.insert()}"]
+    assert [fetch(f"http://{pages}/{path}", headers=LOGIN).status for path in paths] == [200] * 6
+    assert "Bounced for" in fetch(f"http://{pages}/mail/1", headers=LOGIN).text
+
+    site.configure(database={"url": url_of("notifyd")})
+    assert site.json("erase", "ana@example.com")["erased"] == [1]
 
 
 def test_the_table_of_filters(tmp_path):
@@ -210,7 +244,7 @@ def undocumented(names, text):
 
 def test_every_setting_column_event_and_metric_is_documented():
     tables = {name: field.annotation for name, field in Settings.model_fields.items() if name != "routes"}
-    tables |= {"dkim": DkimSettings, "smtp.oauth2": OAuth2Settings}
+    tables |= {"dkim": DkimSettings, "smtp.oauth2": OAuth2Settings, "feedback.imap": ImapSettings}
     keys = [f"{name}.{key}" for name, table in tables.items() for key in table.model_fields]
     source = "".join(path.read_text() for path in (ROOT / "notifyd").rglob("*.py"))
     events = re.findall(r'log\.(?:debug|info|warning|error)\)?\(\s*"(\w+)"', source)

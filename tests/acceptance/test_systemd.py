@@ -85,14 +85,19 @@ def test_wrong_settings_are_one_json_line_and_exit_78(site):
     assert "RestartPreventExitStatus=78\n" in UNIT.read_text()
 
 
-def test_the_unit_verifies(tmp_path):
-    (tmp_path / UNIT.name).write_text(UNIT.read_text().replace("/opt/notifyd/bin/notifyd", NOTIFYD))
-    result = subprocess.run(["systemd-analyze", "verify", tmp_path / UNIT.name], capture_output=True, text=True)
-    assert (result.returncode, UNIT.name in result.stderr) == (0, False), result.stderr
+each_unit = pytest.mark.parametrize("unit", [UNIT, UNIT.with_stem("notifyd-web")], ids=lambda unit: unit.stem)
 
 
-def test_the_unit_is_hardened():
-    report = subprocess.check_output(["systemd-analyze", "security", "--offline=true", UNIT], text=True)
+@each_unit
+def test_the_unit_verifies(tmp_path, unit):
+    (tmp_path / unit.name).write_text(unit.read_text().replace("/opt/notifyd/bin/notifyd", NOTIFYD))
+    result = subprocess.run(["systemd-analyze", "verify", tmp_path / unit.name], capture_output=True, text=True)
+    assert (result.returncode, unit.name in result.stderr) == (0, False), result.stderr
+
+
+@each_unit
+def test_the_unit_is_hardened(unit):
+    report = subprocess.check_output(["systemd-analyze", "security", "--offline=true", unit], text=True)
     assert float(re.search(r"Overall exposure level for \S+ ([\d.]+)", report)[1]) <= 2.0
 
 

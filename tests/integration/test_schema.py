@@ -50,7 +50,7 @@ def test_every_list_of_columns_comes_from_the_models():
     assert (ROOT / "notifyd/columns.py").read_text() == write_columns.source(), "run `make generate`"
     assert (set(Content._fields), set(Columns.__annotations__)) == (set(columns.CONTENT), set(columns.WRITTEN))
     recorded = {"id", "status", "created_at", "handed_over_at", "finished_at", "message_id", "last_error", "attempts"}
-    recorded |= {"recipient_status", "uncertain_attempts", "retry_of", "merged_into"}
+    recorded |= {"recipient_status", "uncertain_attempts", "retry_of", "merged_into", "date_header"}
     assert set(columns.ARCHIVED) - set(columns.WRITTEN) == recorded, "a new column needs its Use"
 
 

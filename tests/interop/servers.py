@@ -5,22 +5,15 @@ import http.client
 import json
 import os
 import pwd
-import socket
 import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.support.network import free_port
+from tests.support.network import free_port, is_listening
 from tests.support.waiting import until
 
 USERNAME = "shop@example.com"
 PASSWORD = "pässword✓"
-
-
-def is_listening(port):
-    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-        return True
-    return False
 
 
 class MailServer(contextlib.ExitStack):
@@ -95,7 +88,9 @@ class Postfix(MailServer):
             "mydestination": "",
             "alias_maps": "",
             "default_transport": "error",
-            "relay_transport": "error",
+            # It takes mail for this domain, and finds only afterwards that nobody is there.
+            "relay_domains": "elsewhere.example.com",
+            "relay_transport": "error:5.1.1 User unknown",
             "virtual_mailbox_domains": "example.com, xn--strae-oqa.example",
             "virtual_mailbox_base": self.directory / "mail",
             "virtual_mailbox_maps": "regexp:{ {!/^nobody@/ inbox/} }",

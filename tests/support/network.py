@@ -19,6 +19,12 @@ def free_port():
             return port
 
 
+def is_listening(port):
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        return True
+    return False
+
+
 class Server:
     """Calls `serve(socket)` in a thread for each connection."""
 

@@ -123,8 +123,8 @@ class Site:
         assert "Traceback" not in result.stderr
         return result
 
-    def json(self, *arguments, expect=0):
-        return json.loads(self.cli(*arguments, "--json", expect=expect).stdout)
+    def json(self, *arguments, **options):
+        return json.loads(self.cli(*arguments, "--json", **options).stdout)
 
     def run_once(self):
         return [json.loads(line) for line in self.cli("run", "--once").stderr.splitlines()]

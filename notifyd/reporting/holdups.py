@@ -13,7 +13,7 @@ class Holdups:
     def __init__(self, database: Database, settings: CommonSettings) -> None:
         self._database = database
         self._routes = settings.all_routes
-        self._served = routes.served(database)
+        self.served = routes.served(database)
         self.pauses = routes.pauses(database)
         # While mail waits, a daemon tries a dead relay once an interval. An older note may be out of date.
         seen_within = 3 * settings.processor.interval + 2 * max((each.timeout for each in settings.relays), default=30)
@@ -25,7 +25,7 @@ class Holdups:
         return {
             "paused_since": min(pauses, default=None),
             # With no daemon running, as under cron, the settings at hand are the best guess.
-            "has_daemon": route in (self._served or self._routes or [route]),
+            "has_daemon": route in (self.served or self._routes or [route]),
             "relays_down": outages,
             "limit_reached": self._limit_reached(route, down={each["relay"] for each in outages}),
         }
@@ -40,4 +40,4 @@ class Holdups:
     def _is_in_use(self, outage: Report) -> bool:
         if route := self._routes.get(outage["route"]):
             return outage["relay"] in [relay.name for relay in route.relays]
-        return outage["route"] in self._served or not self._routes
+        return outage["route"] in self.served or not self._routes

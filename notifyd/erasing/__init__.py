@@ -1,0 +1,1 @@
+"""`notifyd erase`: taking a person out of the tables."""

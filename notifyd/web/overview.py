@@ -1,0 +1,87 @@
+"""What the first page says: what needs a person, and the last day as a chart."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from notifyd.config.settings import CommonSettings
+from notifyd.reporting.overview import queue_state
+from notifyd.reporting.wording import holdups_in_words, refusal_in_words, span
+from notifyd.store import refusals, reports, routes, suppressions
+from notifyd.store.database import Database, TimedOut
+from notifyd.store.reports import Report
+
+TONES = {"done": "good", "sent": "good"} | dict.fromkeys(
+    ["partial", "uncertain", "deferred", "delayed", "bounce"], "warn"
+)
+TONES |= dict.fromkeys(["rejected", "expired", "bounced", "complained", "complaint", "blocked"], "bad")
+
+_LATE = 900
+_GIVEN_UP = {"uncertain": "may or may not have been sent", "expired": "expired unsent"}
+
+
+class Need(NamedTuple):
+    text: str
+    link: str | None = None
+
+
+class Bar(NamedTuple):
+    hour: str
+    counts: dict[str, int]
+    """By tone, from the bottom up."""
+
+    @property
+    def total(self) -> int:
+        return sum(self.counts.values())
+
+
+def overview(database: Database, settings: CommonSettings) -> Report:
+    """A part that there was no time for is None."""
+    queue = hours = errors = None
+    needs = [
+        Need(f"Row {each['id']}: {refusal_in_words(each)}", f"mail/{each['id']}") for each in refusals.current(database)
+    ]
+    has_daemon = bool(routes.served(database))
+    with contextlib.suppress(TimedOut):
+        queue = queue_state(database, settings)
+        needs += _of_the_queue(queue, has_daemon)
+    with contextlib.suppress(TimedOut):
+        errors = reports.commonest_errors(database)
+    came_back = {}
+    with contextlib.suppress(TimedOut):
+        came_back = suppressions.feedback_of_last_day(database)
+        hours = reports.outcomes_by_hour(database)
+    outcomes = sum((Counter[str](each["outcomes"]) for each in hours or []), Counter[str]())
+    needs += [
+        Need(f"{outcomes[status]:,} in the last day {words}", f"search?status={status}&since=1d")
+        for status, words in _GIVEN_UP.items()
+        if outcomes[status]
+    ]
+    bars = [_bar(each) for each in hours or []]
+    return {
+        "queue": queue,
+        "errors": errors,
+        "bars": bars,
+        "outcomes": outcomes,
+        "came_back": came_back,
+        "needs": needs,
+    }
+
+
+def _of_the_queue(queue: Report, has_daemon: bool) -> Iterator[Need]:
+    if queue["due"] and not has_daemon:
+        yield Need("Mail is due, and no daemon is running")
+    for name, route in queue["routes"].items():
+        yield from (Need(words[0].upper() + words[1:]) for words in holdups_in_words(name, route).values())
+        if (age := route["oldest_due_age_s"] or 0) > _LATE:
+            yield Need(f"Mail on the route {name} has been due for {span(age)}", "search?status=incomplete")
+    for slow in queue["relays_slow"]:
+        yield Need(f"Relay {slow['relay']} has left {slow['dots']} unanswered, for up to {span(slow['oldest_s'])}")
+
+
+def _bar(hour: Report) -> Bar:
+    counts = dict.fromkeys(["good", "plain", "warn", "bad"], 0)
+    for status, count in hour["outcomes"].items():
+        counts[TONES.get(status, "plain")] += count
+    return Bar(hour["hour"], counts)

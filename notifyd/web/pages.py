@@ -1,0 +1,187 @@
+"""The pages for support. Every link in them is relative, so they work under any path prefix."""
+
+import hmac
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from flask import Flask, Response, render_template, request
+from markupsafe import Markup
+from werkzeug.exceptions import HTTPException, NotFound
+
+from notifyd.config.settings import CommonSettings, WebSettings
+from notifyd.filters import whole_address
+from notifyd.log import log
+from notifyd.mail.headers import parameter
+from notifyd.reporting import exporting, story, wording
+from notifyd.rows import Status
+from notifyd.store import reports, suppressions
+from notifyd.store.database import DatabaseDown, DatabaseError, TimedOut
+from notifyd.store.fragments import LAST_ID
+from notifyd.text import printable
+from notifyd.web import sandbox, searching
+from notifyd.web.hurrying import HurriedDatabase, start_the_clock
+from notifyd.web.overview import TONES, overview
+
+_STATEMENT_TIMEOUT = 20
+_BODY_SECONDS = 15
+_MAIL = f"/mail/<int(max={LAST_ID}):row_id>"
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src data:; frame-src 'self';"
+    " form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+    "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",
+}
+_TOKEN = re.compile(r"(?<=/)[\w-]{64,}", re.ASCII)
+
+
+def pages_app(settings: CommonSettings) -> Flask:
+    app = Flask("pages", root_path=str(Path(__file__).parent))
+    app.url_map.merge_slashes = False  # which would redirect, and lose a proxy's prefix
+    app.jinja_options = {"trim_blocks": True, "lstrip_blocks": True, "finalize": _as_text(settings.web)}
+    app.jinja_env.globals.update(wording=wording, tones=TONES, statuses=list(Status), with_fields=_with_fields)
+    app.context_processor(lambda: {"root": "../" * (request.path.count("/") - 1) or "./"})
+    app.before_request(lambda: _refusal(settings.web))
+    app.before_request(start_the_clock)
+    app.after_request(_with_headers)
+    app.register_error_handler(Exception, _failure)
+
+    pages = _Pages(settings)
+    app.add_url_rule("/", view_func=pages.overview)
+    app.add_url_rule("/search", view_func=pages.search)
+    app.add_url_rule("/suppressions", view_func=pages.suppressions)
+    app.add_url_rule(_MAIL, view_func=pages.mail)
+    if settings.web.show_bodies:
+        app.add_url_rule(f"{_MAIL}/html", view_func=pages.html)
+        app.add_url_rule(f"{_MAIL}/eml", view_func=pages.eml)
+        app.add_url_rule(f"{_MAIL}/attachments/<int:number>", view_func=pages.attachment)
+    return app
+
+
+class _Pages:
+    def __init__(self, settings: CommonSettings) -> None:
+        self._settings = settings
+        self._database = HurriedDatabase(settings.database.url, timeout=_STATEMENT_TIMEOUT)
+
+    def overview(self) -> str:
+        return render_template("overview.html", **overview(self._database, self._settings))
+
+    def search(self) -> str:
+        wanted = searching.filter_from(request.args)
+        address = whole_address(wanted.text or wanted.recipient)
+        stopped = suppressions.if_readable(self._database, [address]) if address else []
+        page = searching.mails(self._database, wanted, searching.position(request.args))
+        start_the_clock(0.1)
+        story.add_feedback(self._database, page.rows)
+        return render_template("search.html", page=page, is_filtered=bool(wanted), stopped=stopped)
+
+    def suppressions(self) -> str:
+        text, reason = searching.field(request.args, "q"), searching.field(request.args, "reason")
+        page = searching.in_windows(
+            reports.id_range(self._database, "suppressions"),
+            searching.position(request.args),
+            lambda ids, limit: suppressions.newest(self._database, text, reason=reason, limit=limit, ids=ids),
+        )
+        return render_template("suppressions.html", page=page, is_filtered=bool(text or reason))
+
+    def mail(self, row_id: int) -> str:
+        if not (row := story.story(self._database, self._settings, row_id)):
+            raise NotFound(f"No mail has the id {row_id}. It was never committed, or janitor.retention has deleted it.")
+        content: dict[str, Any] = {}
+        if self._settings.web.show_bodies:
+            start_the_clock(_BODY_SECONDS)
+            try:
+                content["reading"] = exporting.reading(self._database, self._settings, row_id)
+            except exporting.NoMail as error:
+                content["no_mail"] = str(error)
+        return render_template("mail.html", row=row, facts=story.facts(row), standings=story.standings(row), **content)
+
+    def html(self, row_id: int) -> Response:
+        start_the_clock(_BODY_SECONDS)
+        mail = exporting.reading(self._database, self._settings, row_id)
+        return Response(
+            sandbox.shown(mail.html or "", mail.attachments), headers={"Content-Security-Policy": sandbox.POLICY}
+        )
+
+    def eml(self, row_id: int) -> Response:
+        start_the_clock(_BODY_SECONDS)
+        return _download(f"mail-{row_id}.eml", exporting.export(self._database, self._settings, row_id))
+
+    def attachment(self, row_id: int, number: int) -> Response:
+        start_the_clock(_BODY_SECONDS)
+        files = exporting.reading(self._database, self._settings, row_id).attachments
+        if not 0 < number <= len(files):
+            raise NotFound("The mail has no such attachment.")
+        return _download(files[number - 1].filename, files[number - 1].content)
+
+
+def _refusal(web: WebSettings) -> Response | None:
+    given = request.authorization
+    if web.password and given and given.type == "basic":
+        expected = f"{web.username}:{web.password.get_secret_value()}"
+        if hmac.compare_digest(f"{given.username}:{given.password}".encode(), expected.encode()):
+            return None
+    challenge = {"WWW-Authenticate": 'Basic realm="notifyd", charset="UTF-8"'}
+    return Response("These pages need a password.\n", 401, challenge, mimetype="text/plain")
+
+
+def _as_text(web: WebSettings) -> Any:
+    """For every value on a page. A relay or a bounce may quote an unsubscribe link."""
+
+    def finalize(value: object) -> object:
+        if value is None:
+            return ""
+        if not isinstance(value, str) or isinstance(value, Markup):
+            return value
+        text = "\n".join(map(printable, value.expandtabs().replace("\xa0", " ").splitlines()))
+        return text if web.show_bodies else _TOKEN.sub("…", text)
+
+    return finalize
+
+
+def _with_fields(**changed: object) -> str:
+    """The address of this page, with some fields changed."""
+    kept = [(name, value) for name, value in request.args.items(multi=True) if value and name not in changed]
+    return "?" + urlencode(kept + [(name, value) for name, value in changed.items() if value is not None])
+
+
+def _download(name: str, data: bytes) -> Response:
+    filename = parameter("filename", printable(name)[-100:]).replace("\r\n", "")
+    headers = {"Content-Disposition": f"attachment{filename}", "Content-Security-Policy": "sandbox; default-src 'none'"}
+    return Response(data, headers=headers, mimetype="application/octet-stream")
+
+
+def _with_headers(response: Response) -> Response:
+    for name, value in _HEADERS.items():
+        response.headers.setdefault(name, value)
+    return response
+
+
+def _failure(error: Exception) -> tuple[str, int]:
+    match error:
+        case searching.BadField():
+            code, title, words = 400, "That search can't be read", f"{error}."
+        case NotFound() if error.description == NotFound.description:
+            code, title, words = 404, "Not found", "There is no such page."
+        case NotFound() | exporting.NoMail():
+            code, title, words = 404, "Not found", getattr(error, "description", None) or f"{error}."
+        case HTTPException():
+            code, title, words = error.code or 400, error.name, "These pages only show; they change nothing."
+        case TimedOut():
+            code, title, words = 503, "This was cut short", "The database took too long. Reload to try again."
+        case DatabaseDown():
+            code, title, words = 503, "The database can't be reached", "No mail is lost meanwhile. Reload in a minute."
+        case DatabaseError():
+            log.error("request_failed", error=str(error))
+            code, title, words = (
+                503,
+                "The database refused",
+                f"{error}. Check the role's GRANTs, and run `notifyd migrate`.",
+            )
+        case _:
+            log.error("request_failed", exc_info=error)
+            code, title, words = 500, "Something went wrong", "This is a bug in notifyd, and its log has the place."
+    return render_template("failure.html", title=title, words=words), code

@@ -1,0 +1,42 @@
+"""A mail's HTML, made fit to show. The policy in its response is the guard; this removes what that can't stop."""
+
+import re
+from base64 import b64encode
+from urllib.parse import unquote
+
+import lxml.html
+
+from notifyd.mail.content import Attachment
+
+POLICY = (
+    "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'; font-src data:;"
+    " form-action 'none'; base-uri 'none'; frame-ancestors 'self'"
+)
+MAX_IMAGE_BYTES = 30_000_000
+
+# A browser connects ahead for some of these, whatever the policy says.
+_REMOVED = ("script", "link", "meta", "base", "iframe", "frame", "object", "embed", "noscript", "template")
+_CID = re.compile(r"cid:([^\s\"'<>()]{1,750}+)", re.IGNORECASE)
+
+
+def shown(html: str, attachments: list[Attachment]) -> str:
+    parser = lxml.html.HTMLParser(encoding="utf-8", remove_comments=True, huge_tree=True)
+    page = lxml.html.document_fromstring(f"<html>{html}".encode(errors="replace"), parser)
+    for element in list(page.iter(*_REMOVED)):
+        element.drop_tree()
+    for link in page.iter("a", "area"):
+        # It keeps its look and tells its address, but a click can't use up a reset link.
+        if address := link.get("href"):
+            link.set("href", "#")
+            link.set("title", "".join(filter(str.isprintable, address)))
+    images = {each.content_id.lower(): each for each in attachments if each.content_id}
+    room = MAX_IMAGE_BYTES
+
+    def inline(found: re.Match[str]) -> str:
+        nonlocal room
+        if not (image := images.get(unquote(found[1]).lower())) or (room := room - len(image.content)) < 0:
+            return found[0]
+        kind = "image/svg+xml" if "svg" in f"{image.content_type}{image.filename[-4:]}" else "image/png"
+        return f"data:{kind};base64,{b64encode(image.content).decode()}"  # a browser tells the others by their bytes
+
+    return _CID.sub(inline, lxml.html.tostring(page, encoding="unicode", doctype="<!doctype html>"))

@@ -1,0 +1,89 @@
+"""The search page's form, and a search that stops in time with what it has found."""
+
+import contextlib
+import re
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from werkzeug.datastructures import MultiDict
+
+from notifyd.filters import Filter, parse_moment, parse_pair
+from notifyd.rows import Status
+from notifyd.store import reports, search
+from notifyd.store.database import Database, TimedOut
+from notifyd.store.reports import Report
+from notifyd.web.hurrying import seconds_left
+
+PAGE_ROWS = 50
+MAX_FIELD_LENGTH = 1000
+TEXT_FIELDS = ("recipient", "subject", "route", "category", "template", "key", "message_id")
+
+_FIRST_WINDOW = 20_000
+_QUICK = 0.1
+
+
+class BadField(Exception):
+    pass
+
+
+class Page(NamedTuple):
+    rows: list[Report]
+    before: int | None
+    """Where the next page starts, if there may be one."""
+    is_cut_short: bool = False
+
+
+def field(form: MultiDict[str, str], name: str) -> str | None:
+    if len(text := form.get(name, "").strip()) > MAX_FIELD_LENGTH or "\0" in text:
+        raise BadField(f"{name}: must be text of up to {MAX_FIELD_LENGTH:,} characters")
+    return text or None
+
+
+def position(form: MultiDict[str, str]) -> int | None:
+    if (text := field(form, "before")) and not re.fullmatch(r"-?[0-9]{1,18}", text):
+        raise BadField("before: must be an id")
+    return int(text) if text else None
+
+
+def filter_from(form: MultiDict[str, str]) -> Filter:
+    texts = {name: field(form, name) for name in TEXT_FIELDS}
+    try:
+        name = "status"
+        statuses = tuple(Status(each) for each in form.getlist(name) if each)
+        since = parse_moment(field(form, name := "since"))
+        until = parse_moment(field(form, name := "until"), days_later=1)
+        metadata = (parse_pair(pair),) if (pair := field(form, name := "metadata")) else ()
+    except ValueError as error:
+        raise BadField(f"{name}: {error}") from None
+    return Filter(statuses=statuses, since=since, until=until, metadata=metadata, text=field(form, "q"), **texts)  # type: ignore[arg-type]
+
+
+def mails(database: Database, wanted: Filter, before: int | None) -> Page:
+    """Newest first. A row that has the text as its id or key comes before all others, however old it is."""
+    exact: list[Report] = []
+    if wanted.text and before is None:
+        with contextlib.suppress(TimedOut):
+            exact = search.newest(database, replace(wanted, text=None, id_or_key=wanted.text), PAGE_ROWS)
+    ids = reports.id_range(database, "messages")
+    page = in_windows(ids, before, lambda window, limit: search.newest(database, replace(wanted, ids=window), limit))
+    return page._replace(rows=list({row["id"]: row for row in exact + page.rows}.values()))
+
+
+def in_windows(ids: range, before: int | None, find: Callable[[range, int], list[Report]]) -> Page:
+    """Asks for one range of ids after another, so that there is a place to go on from when the time is up."""
+    rows: list[Report] = []
+    end, width = ids.stop if before is None else min(before, ids.stop), _FIRST_WINDOW
+    while end > ids.start:
+        window, began = range(max(end - width, ids.start), end), time.monotonic()
+        try:
+            if seconds_left() < 0:
+                raise TimedOut
+            rows += find(window, PAGE_ROWS + 1 - len(rows))
+        except TimedOut:
+            return Page(rows, end, is_cut_short=True)
+        if len(rows) > PAGE_ROWS:
+            return Page(rows[:PAGE_ROWS], rows[PAGE_ROWS - 1]["id"])
+        end, width = window.start, width * (3 if time.monotonic() - began < _QUICK / 3 else 1)
+    return Page(rows, None)

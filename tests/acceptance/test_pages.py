@@ -1,0 +1,210 @@
+import html
+import re
+from base64 import b64decode, b64encode
+from urllib.parse import urlencode
+
+import pytest
+
+from notifyd.web.searching import PAGE_ROWS
+from tests.support import cases
+from tests.support.network import free_port
+from tests.support.web import LOGIN, PASSWORD, fetch, nginx, start_web
+
+PIXEL = b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")
+HOSTILE = "<script>document.title = 'ran'</script><b>bold</b> \u202e"
+CONTENT_PATHS = ["mail/1/html", "mail/1/eml", "mail/1/attachments/1"]
+
+
+@pytest.fixture
+def serve(site):
+    def serve(**web):
+        site.configure(web={"listen": f"127.0.0.1:{(port := free_port())}", "password": PASSWORD, **web})
+        start_web(site)
+
+        def get(path="", expect=200, **query):
+            response = fetch(f"{get.url}{path}?{urlencode(query)}", headers=LOGIN)
+            assert response.status == expect, response.text
+            return response
+
+        get.port, get.url = port, f"http://127.0.0.1:{port}/"
+        return get
+
+    return serve
+
+
+def found(response):
+    return [int(each) for each in re.findall(r'href="mail/(-?\d+)"', response.text)]
+
+
+def words(response):
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", response.text)).split())
+
+
+def test_without_the_password_nothing_is_served(site, serve):
+    site.configure(web={"listen": f"127.0.0.1:{free_port()}"})
+    assert "web.password: is required" in site.cli("web", expect=78).stderr
+    site.insert()
+    get = serve(show_bodies=True)
+    logins = [{}, {"Authorization": "Basic !"}, {"Authorization": f"Basic {b64encode(b'notifyd:wrong').decode()}"}]
+    paths = ["", "search", "suppressions", "mail/1", "static/pages.css", "none", *CONTENT_PATHS]
+    assert {fetch(get.url + path, headers=login).status for path in paths for login in logins} == {401}
+    assert fetch(get.url, "POST", headers=LOGIN).status == 405
+
+
+def test_without_show_bodies_no_address_yields_a_body_data_or_a_link(site, relay, serve):
+    site.configure(unsubscribe={"url": "https://example.com/u"})
+    relay.script = lambda step: (
+        step.stage == "dot" and f"250 Ok {cases.literal_header(step.mail.message, 'List-Unsubscribe')}"
+    )
+    secrets = {"body_text": "secret", "body_html": "secret", "data": {"a": "secret"}, "headers": {"X-A": "secret"}}
+    site.insert(category="news", attachments=[{"filename": "secret", "content_base64": ""}], **secrets)
+    site.run_once()
+    get = serve()
+    shown = "".join(get(path).text for path in ("", "search", "mail/1")) + "".join(
+        get(path, 404).text for path in CONTENT_PATHS
+    )
+    assert ("secret" in shown, "https://example.com/u/…" in shown) == (False, True)
+    assert found(get("search", q="secret")) == []
+
+
+def test_one_box_finds_a_mail_by_whatever_support_has(site, serve):
+    site.insert(
+        "Ana <Ana@straße.example>",
+        subject="Your invoice 3 is ready",
+        idempotency_key="invoice-3",
+        message_id="<m1@example.com>",
+        status="done",
+    )
+    site.run_once()
+    site.insert("bo@example.org", subject="100% ready", route="Bulk", metadata={"order": 7}), site.insert(subject=None)
+    get = serve()
+    for text, ids in {
+        " ana@STRAßE.example ": [1],
+        "@example.org": [2],
+        "invoice-3": [1],
+        "<m1@example.com>": [1],
+        "m1@example.com": [1],
+        "READY invoice": [1],
+        "3": [3, 1],
+        "%": [2],
+        "'; --": [],
+    }.items():
+        assert found(get("search", q=text)) == ids, text
+    assert found(get("search", q="ready", status="incomplete", route="bulk", since="1h", metadata="order=7")) == [2]
+    assert "No mail matches" in words(get("search", key="none"))
+    for bad in ({"since": "soon"}, {"status": "x"}, {"q": "\0"}, {"before": "9" * 30}):
+        assert f"{next(iter(bad))}: " in words(get("search", 400, **bad))
+
+
+def test_pages_of_results_have_addresses_of_their_own_however_far_apart_the_ids_are(site, serve):
+    ids = [n * 10**9 for n in range(PAGE_ROWS + 5, 0, -1)]
+    site.sql("INSERT INTO notifyd.audit (id, status, subject) SELECT unnest(%s::bigint[]), 'done', 'Old news'", ids)
+    get = serve()
+    seen, address = [], "?q=old+news"
+    while address:
+        response = fetch(f"{get.url}search{html.unescape(address)}", headers=LOGIN)
+        seen += found(response)
+        address = next(iter(re.findall(r'href="([^"]*)">(?:Older|Search on)', response.text)), None)
+    assert seen == ids
+
+
+def test_a_slow_database_cuts_a_page_short_and_it_says_so(site, serve):
+    site.insert()
+    site.sql("""
+        CREATE FUNCTION slow() RETURNS boolean LANGUAGE sql AS 'SELECT pg_sleep(60) IS NULL';
+        CREATE OR REPLACE FUNCTION notifyd.addressees(recipient text, cc text, bcc text) RETURNS text[]
+            LANGUAGE sql IMMUTABLE AS 'SELECT ARRAY[public.slow()::text]'
+    """)
+    get = serve()
+    assert "The search was cut short" in words(get("search", q="ana@example.com"))
+    with site.transaction("LOCK notifyd.audit"):
+        assert "cut short" in words(fetch(get.url, headers=LOGIN))
+
+
+def test_the_overview_and_the_story_say_what_the_commands_say(site, relay, serve):
+    get = serve()
+    assert ("Nothing needs a person" in words(get()), "No mail yet" in words(get("search"))) == (True, True)
+    assert (
+        "Nobody is suppressed" in words(get("suppressions")),
+        "No mail has the id 9" in words(get("mail/9", 404)),
+    ) == (True, True)
+    relay.on("RCPT", "451 4.7.1 Greylisted", to="bo@example.com")
+    site.insert(cc="bo@example.com"), site.insert(expires_at="2020-01-01"), site.insert()
+    site.run_once()
+    site.cli("pause")
+    site.sql("SELECT notifyd.report(%s, 'ana@example.com', 'bounced', true, 'No such user')", site.row(1).message_id)
+
+    overview = words(get())
+    for part in (
+        "The route default is paused",
+        "1 in the last day expired unsent",
+        "1 done",
+        "1 bounced",
+        "451 4.7.1 Greylisted",
+    ):
+        assert part in overview
+    events = site.json("show", 1)["events"]
+    assert [each["kind"] for each in events] == ["queued", "sent", "bounced", "waiting"]
+    assert all(each["text"] in words(get("mail/1")) and each["text"] in site.cli("show", 1).stdout for each in events)
+    assert "ana@example.com bounce all" in words(get("suppressions", q="ANA@"))
+    assert "No suppression matches" in words(get("suppressions", q="ana@example.com", reason="blocked"))
+
+
+def test_with_the_database_away(site, serve):
+    site.configure(database={"url": f"postgresql://app:hunter2@127.0.0.1:{free_port()}/none"})
+    get = serve()
+    for path in ("", "search", "mail/1", "suppressions"):
+        assert "The database can't be reached" in words(get(path, 503))
+
+
+@pytest.mark.parametrize("form", ["columns", "raw"])
+def test_in_a_browser_under_a_prefix_text_stays_text_and_a_mail_is_caged(site, relay, serve, browser, authority, form):
+    outside = f"http://127.0.0.1:{relay.port}"
+    body = f"""{HOSTILE}<meta http-equiv="refresh" content="0; url={outside}"><link rel="preconnect" href="{outside}">
+        <style>@import "{outside}/a.css"; p {{ background: url({outside}/b) }}</style><iframe src="{outside}"></iframe>
+        <p>Grüße <img id="logo" src="cid:logo"><img src="{outside}/c" onerror="document.title = 'ran'"></p>
+        <form action="{outside}"><button>Send</button></form><a href="{outside}/reset">Reset</a>"""
+    files = [{"filename": "logo.gif", "content_base64": b64encode(PIXEL).decode(), "content_id": "logo"}]
+    files.append({"filename": "Übel.html", "content_base64": b64encode(HOSTILE.encode()).decode()})
+    site.insert(
+        subject=HOSTILE,
+        body_text=HOSTILE,
+        body_html=body,
+        attachments=files,
+        metadata={"a": HOSTILE},
+        last_error=HOSTILE,
+    )
+    if form == "raw":
+        raw = site.cli("export", 1).stdout.encode()
+        site.sql("UPDATE notifyd.queue SET raw = %s, body_text = NULL, body_html = NULL, attachments = NULL", raw)
+    site.sql("INSERT INTO notifyd.suppressions (address, category, detail) VALUES (%s, %s, %s)", *[HOSTILE] * 3)
+    get = serve(show_bodies=True)
+    options = {"ignore_https_errors": True, "viewport": {"width": 360, "height": 700}}
+    with (
+        nginx(site.directory, authority, link_port=free_port(), pages_port=get.port) as url,
+        browser.new_context(http_credentials={"username": "notifyd", "password": PASSWORD}, **options) as context,
+    ):
+        page, backgrounds = context.new_page(), set()
+        for path, scheme in [("", "light"), ("suppressions", "dark"), ("mail/1", "light"), ("search", "dark")]:
+            page.emulate_media(color_scheme=scheme)
+            page.goto(f"{url}/support/{path}")
+            assert ("<b>bold</b> \\u202e" in page.inner_text("main"), page.locator("main b").count()) == (True, 0)
+            assert page.evaluate("document.documentElement.scrollWidth") <= 360
+            backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+        assert len(backgrounds) == 2
+
+        page.get_by_role("searchbox").fill("ana@example.com")
+        with page.expect_navigation():
+            page.keyboard.press("Enter")
+        with page.expect_navigation():
+            page.get_by_role("link", name="bold").press("Enter")
+        mail = page.frames[1]
+        assert ("Grüße" in mail.inner_text("body"), mail.evaluate("logo.naturalWidth")) == (True, 1)
+        mail.click("button")
+        with page.expect_download() as download:
+            page.get_by_role("link", name="Übel.html").click()
+        assert (download.value.suggested_filename, download.value.path().read_text()) == ("Übel.html", HOSTILE)
+        page.goto(f"{url}/support/mail/1/html")  # outside its frame too
+        page.click("a")
+        assert (page.title(), relay.connections) == ("", 0)
+    assert b"Content-ID: <logo>" in get("mail/1/eml").data
