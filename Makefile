@@ -1,7 +1,7 @@
 export PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo dev test lint generate floors chaos interop bench
+.PHONY: demo dev test unit lint generate floors chaos interop bench
 
 demo: .venv/installed  ## three mails through a throwaway PostgreSQL and inbox
 	@scripts/need postgresql
@@ -17,10 +17,14 @@ test: .venv/installed-dev build/node_modules/pg  ## the suite, against real Post
 	-@scripts/need pgbouncer systemd openssl chromium nginx dovecot-imapd
 	$(BIN)/pytest -q --numprocesses 4 --dist worksteal
 
+unit: .venv/installed-dev  ## the tests that need no server
+	$(BIN)/pytest -q tests/unit
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 generate: .venv/installed-dev  ## after a change to the models or the migrations
 	$(BIN)/python scripts/write_columns.py > notifyd/columns.new
@@ -38,7 +42,7 @@ chaos: .venv/installed-dev  ## 20,000 mails through every kind of fault
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 interop: .venv/installed-dev  ## real mail servers, and the client in clean environments
-	@scripts/need postgresql postfix sasl2-bin libsasl2-modules dovecot-imapd
+	@scripts/need postgresql postfix sasl2-bin libsasl2-modules dovecot-imapd opendkim
 	@scripts/need-from-conda mailpit mailpit build/mailpit
 	@scripts/need-from-conda python3.13 python=3.13 build/python
 	PATH="$$PATH:$(CURDIR)/build/mailpit/bin:$(CURDIR)/build/python/bin:/usr/sbin" $(BIN)/pytest -q tests/interop $(ARGS)

@@ -10,7 +10,7 @@ SECTIONS = {
     for section in (
         *(comparison.rates, comparison.kills),
         *(scale.latency, scale.urgent, scale.large_queues, scale.janitor),
-        *(scale.commands, scale.memory, scale.idle, scale.two_daemons),
+        *(scale.commands, scale.memory, scale.signing, scale.start_up, scale.idle, scale.two_daemons),
         *(operations.routes, operations.repairs, operations.upgrade),
         *(notifications.client, notifications.digests, notifications.suppressions, notifications.pages),
     )

@@ -2,17 +2,23 @@
 
 import contextlib
 import random
+import ssl
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from statistics import median
 
+import trustme
+
+from benchmarks.distance import at_a_distance
 from benchmarks.sink import Sink
 from benchmarks.systems import Notifyd, Peer, System
 from notifyd.demo.postgres import ThrowawayPostgres
 
 RUNS = 3
 ROUND_TRIP = 0.02
+DATABASE_ROUND_TRIP = 0.002
 KILLS = 10
 
 MakeSystem = Callable[[ThrowawayPostgres, Sink], System]
@@ -37,13 +43,34 @@ def drain_rate(postgres: ThrowawayPostgres, make: MakeSystem, *, mails: int, del
             return sink.rate(mails)
 
 
+def real_rate(postgres: ThrowawayPostgres, make: MakeSystem, *, mails: int) -> float:
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    with (
+        at_a_distance(postgres.port, DATABASE_ROUND_TRIP) as port,
+        authority.cert_pem.tempfile() as ca_file,
+        Sink(ROUND_TRIP, tls) as sink,
+        make(postgres, sink) as system,
+    ):
+        system.make_real(Path(ca_file), port)
+        system.fill(mails)
+        system.settle()
+        with system.running():
+            return sink.rate(mails)
+
+
+LINKS: dict[str, Callable[[ThrowawayPostgres, MakeSystem], float]] = {
+    "no delay": partial(drain_rate, mails=4000),
+    "20 ms round trip": partial(drain_rate, mails=1000, delay=ROUND_TRIP),
+    "real mail": partial(real_rate, mails=1000),
+}
+
+
 def rates(postgres: ThrowawayPostgres) -> Iterator[tuple[str, str]]:
-    for link, mails, delay in (("no delay", 4000, 0), ("20 ms round trip", 1000, ROUND_TRIP)):
+    for link, rate in LINKS.items():
         systems = {"notifyd": Notifyd, **PEERS, **TUNED_PEERS}
         # In turns, so that a slow spell of the machine doesn't fall on one system.
-        runs = [
-            [drain_rate(postgres, make, mails=mails, delay=delay) for make in systems.values()] for _ in range(RUNS)
-        ]
+        runs = [[rate(postgres, make) for make in systems.values()] for _ in range(RUNS)]
         by_system = dict(zip(systems, zip(*runs, strict=True), strict=True))
         for name, each in by_system.items():
             yield f"mails a second, {link}: {name}", f"{median(each):,.0f} ({min(each):,.0f} to {max(each):,.0f})"

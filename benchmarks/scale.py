@@ -158,6 +158,27 @@ def memory(postgres: ThrowawayPostgres) -> Results:
                 yield f"peak memory, 200 rows of 20 MB, {connections} connections", f"{peak_megabytes(daemon):.0f} MB"
 
 
+def signing(postgres: ThrowawayPostgres) -> Results:
+    def cpu_for_a_mail(*, signed: bool) -> float:
+        with Sink() as sink, Notifyd(postgres, sink) as notifyd:
+            if signed:
+                notifyd.sign()
+            with notifyd.idle() as daemon:
+                before = cpu_seconds(daemon)
+                notifyd.fill(2000)
+                sink.wait_for(2000)
+                return (cpu_seconds(daemon) - before) / 2000
+
+    added = median(cpu_for_a_mail(signed=True) - cpu_for_a_mail(signed=False) for _ in range(RUNS))
+    yield "CPU that DKIM adds to a mail, RSA with 2,048 bits", f"{1000 * added:.1f} ms"
+
+
+def start_up(postgres: ThrowawayPostgres) -> Results:
+    with Sink() as sink, Notifyd(postgres, sink) as notifyd:
+        seconds = median(notifyd.command("run", "--once") for _ in range(7))
+        yield "start-up: `run --once` with nothing to do", f"{seconds:.2f} s"
+
+
 def idle(postgres: ThrowawayPostgres) -> Results:
     seconds = 65  # longer than the processor's interval
     with Sink() as sink, Notifyd(postgres, sink) as notifyd, notifyd.idle() as daemon:

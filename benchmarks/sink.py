@@ -1,24 +1,28 @@
-"""A loopback SMTP server that offers PIPELINING, can add a round-trip delay, and notes when each mail arrived."""
+"""A loopback SMTP server that offers PIPELINING and STARTTLS, can add a round-trip delay, and notes each arrival."""
 
 import asyncio
+import ssl
 import threading
 import time
 from collections import Counter
 from typing import Self, cast
 
+from benchmarks.distance import exact_loop
+
 _END_OF_DATA = b"\r\n.\r\n"
 _REPLIES = {
-    b"EHLO": b"250-sink.example\r\n250-PIPELINING\r\n250-8BITMIME\r\n250 SIZE 0\r\n",
+    b"EHLO": b"250-sink.example\r\n250-PIPELINING\r\n250-8BITMIME\r\n250-STARTTLS\r\n250 SIZE 0\r\n",
     b"DATA": b"354 Go ahead\r\n",
     b"QUIT": b"221 Bye\r\n",
 }
 
 
 class Sink:
-    def __init__(self, delay: float = 0) -> None:
+    def __init__(self, delay: float = 0, tls: ssl.SSLContext | None = None) -> None:
         self.delay = delay
+        self.tls = tls
         self.arrivals: list[tuple[float, str]] = []
-        self._loop = asyncio.new_event_loop()
+        self._loop = exact_loop()
         self._thread = threading.Thread(target=self._loop.run_forever)
         self._server = self._loop.run_until_complete(self._loop.create_server(lambda: _Session(self), "127.0.0.1", 0))
         self.port: int = self._server.sockets[0].getsockname()[1]
@@ -80,9 +84,19 @@ class _Session(asyncio.Protocol):
     def _obey(self, command: bytes) -> bytes:
         verb = command[:4].upper()
         self._in_data = verb == b"DATA"
+        if verb == b"STAR":
+            self._handshake = asyncio.get_running_loop().create_task(self._start_tls())
+            return b""
         if verb == b"RCPT":
             self._recipient = command.partition(b"<")[2].partition(b">")[0].decode()
         return _REPLIES.get(verb, b"250 Ok\r\n")
+
+    async def _start_tls(self) -> None:
+        assert self._sink.tls
+        await asyncio.sleep(2 * self._sink.delay)  # this reply's round trip, and the handshake's
+        self._write(b"220 Go ahead\r\n")
+        secure = await asyncio.get_running_loop().start_tls(self._transport, self, self._sink.tls, server_side=True)
+        self._transport = cast(asyncio.Transport, secure)
 
     def _accept(self) -> bytes:
         self._in_data = False

@@ -1,6 +1,7 @@
 """The systems under test. Each gets a fresh database on the same server, and sends to the sink that it is given."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -13,6 +14,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import psycopg
+from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from benchmarks import workload
 from benchmarks.sink import Sink
@@ -52,6 +55,13 @@ class System:
     def fill(self, count: int) -> None:
         raise NotImplementedError
 
+    def make_real(self, ca_file: Path, database_port: int) -> None:
+        """From now on mail is rendered, goes by STARTTLS, and comes from a database behind that port."""
+        raise NotImplementedError
+
+    def _url_on(self, port: int) -> str:
+        return self.url.replace(f":{self._postgres.port}/", f":{port}/")
+
     def settle(self) -> None:
         """So that writing out the set-up doesn't fall into the measurement."""
         self.database.execute("CHECKPOINT")
@@ -85,6 +95,9 @@ class Peer(System):
     def fill(self, count: int) -> None:
         self.run(*self._program, "fill", str(count))
 
+    def make_real(self, ca_file: Path, database_port: int) -> None:
+        self.environment |= {"REAL": "1", "SSL_CERT_FILE": str(ca_file), "DATABASE_URL": self._url_on(database_port)}
+
 
 class Notifyd(System):
     def __init__(self, postgres: ThrowawayPostgres, sink: Sink, *, lease: str = "30s") -> None:
@@ -115,7 +128,24 @@ class Notifyd(System):
         return time.monotonic() - began
 
     def fill(self, count: int, **columns: str) -> None:
-        self.insert(count, body_text="%(text)s", body_html="%(html)s", **columns)
+        if "NOTIFYD_TEMPLATES__PATH" in self.environment:
+            self.insert(count, subject="NULL", body_text="NULL", template="'order'", data="%(data)s::jsonb", **columns)
+        else:
+            self.insert(count, body_text="%(text)s", body_html="%(html)s", **columns)
+
+    def make_real(self, ca_file: Path, database_port: int) -> None:
+        self.sign()
+        self.environment |= {
+            "NOTIFYD_DATABASE__URL": self._url_on(database_port),
+            "NOTIFYD_SMTP__SECURITY": "starttls",
+            "NOTIFYD_SMTP__CA_FILE": str(ca_file),
+            "NOTIFYD_TEMPLATES__PATH": str(workload.TEMPLATES),
+        }
+
+    def sign(self) -> None:
+        pem = rsa.generate_private_key(65537, 2048).private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+        key = {"domain": "example.com", "selector": "bench", "private_key": pem.decode()}
+        self.environment["NOTIFYD_DKIM"] = json.dumps([key])
 
     def insert(self, count: int, *, table: str = "queue", **columns: str) -> None:
         """Small rows, each to an address of its own. `columns` are SQL, in which `n` is the row's number."""
@@ -124,7 +154,7 @@ class Notifyd(System):
             "subject": "%(subject)s",
             "body_text": "'Hi'",
         } | columns
-        values = {"subject": workload.SUBJECT, "text": workload.TEXT, "html": workload.HTML}
+        values = {"subject": workload.SUBJECT, "text": workload.TEXT, "html": workload.HTML, "data": workload.DATA}
         self.database.execute(
             f"INSERT INTO notifyd.{table} ({', '.join(columns)}) SELECT {', '.join(columns.values())}"
             f" FROM generate_series({self._inserted}::bigint, {self._inserted + count - 1}) AS n",

@@ -99,12 +99,17 @@ def spellings(address: str) -> list[str]:
     if address.isascii() and "xn--" not in address and '"' not in address:
         return [address]
     local_part, _, domain = address.rpartition("@")
+    # PostgreSQL's lower() knows no other letters in the C locale.
     domains = {domain}
     with contextlib.suppress(UnicodeError):
-        domains.add(idna.decode(domain))
-    # PostgreSQL's lower() knows no other letters in the C locale.
-    cases = {local_part, local_part.lower(), local_part.upper(), local_part.title()}
+        domains |= {(decoded := idna.decode(domain)), _upper(decoded), decoded[0].upper() + decoded[1:]}
+    cases = {local_part, local_part.lower(), _upper(local_part), local_part.title()}
     return sorted({f"{form}@{each}" for case in cases for form in (case, case.strip('"')) for each in domains})
+
+
+def _upper(text: str) -> str:
+    """Straße and STRASSE are two domains."""
+    return "".join(each if each == "ß" else each.upper() for each in text)
 
 
 def _entries(text: str) -> Iterator[str]:

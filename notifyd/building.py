@@ -1,17 +1,16 @@
-"""From a row's columns to its mail, with the optional steps: a template, and the unsubscribe link. Records nothing."""
+"""From a row's columns to its mail, with the optional steps: a template, the unsubscribe link, and DKIM."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, NamedTuple
 
 from notifyd.addresses import Mailbox
-from notifyd.config.settings import DEFAULT_MAX_SIZE, CommonSettings
+from notifyd.config.settings import DEFAULT_MAX_SIZE, CommonSettings, DkimSettings
 from notifyd.mail import content as columns
 from notifyd.mail.compose import Composer, Mail, Stamp
 from notifyd.mail.content import Content, RenderingFailed
-from notifyd.mail.signing import SigningKey
 from notifyd.store.database import Database
 
 if TYPE_CHECKING:
@@ -42,9 +41,7 @@ class Builder:
             redirect_to=mail.redirect_to if mail else None,
             headers=headers,
             skips_bad_recipients=True,
-            keys=tuple(
-                SigningKey(key.domain, key.selector, key.private_key.get_secret_value()) for key in settings.dkim
-            ),
+            signer=_signer(settings.dkim) if settings.dkim else None,
         )
 
     def draft(self, row_id: int, content: Content, *, was_tried: bool) -> Draft:
@@ -53,7 +50,9 @@ class Builder:
         is_rendered = was_tried and not (content.body_text is None and content.body_html is None)
         if is_rendered or content.raw is not None or not (content.template or "").strip():
             return Draft(content, None, url)
-        rendering = self._templates.render(content, {"unsubscribe_url": url} if url else {})
+        # A row with several recipients has no link, and the same template must still work for it.
+        supplied = {"unsubscribe_url": url} if self._settings.unsubscribe.url and content.category else {}
+        rendering = self._templates.render(content, supplied)
         return Draft(Content._make((content._asdict() | rendering).values()), rendering, url)
 
     def build(
@@ -100,3 +99,9 @@ class Builder:
         from notifyd.templates.rendering import Templates
 
         return Templates(path, self._settings.templates.locale)
+
+
+def _signer(tables: list[DkimSettings]) -> Callable[[bytes, str], bytes]:
+    from notifyd.mail.signing import Signer
+
+    return Signer([each.key() for each in tables]).signatures

@@ -5,8 +5,9 @@ import contextlib
 import inspect
 import logging
 import sys
+import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, cast
 
 from django.conf import settings
@@ -40,6 +41,8 @@ class EmailBackend(BaseEmailBackend):
         queued = 0
         for message in email_messages:
             try:
+                if is_error_mail:  # whose subject is a log message, of any length and with any character
+                    message.subject = excerpt(str(message.subject))
                 if message.recipients():
                     # An error mail must outlive the transaction that failed. Async code may not use Django's own.
                     insert = self._insert_apart if is_error_mail or _is_in_event_loop() else self._insert
@@ -73,12 +76,20 @@ class EmailBackend(BaseEmailBackend):
     def _insert_apart(self, values: Values) -> int:
         """In a new thread, to which Django gives a connection of its own."""
 
-        def insert() -> int:
-            with contextlib.closing(connections[self._database]):
-                return self._insert(values)
+        outcome: Future[int] = Future()
 
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(insert).result()
+        def insert() -> None:
+            try:
+                with contextlib.closing(connections[self._database]):
+                    row_id = self._insert(values)
+                outcome.set_result(row_id)
+            except Exception as error:
+                outcome.set_exception(error)
+
+        # An executor takes no work once the main thread has ended.
+        (thread := threading.Thread(target=insert)).start()
+        thread.join()
+        return outcome.result()
 
 
 def _is_called_by_logging() -> bool:

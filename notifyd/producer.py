@@ -9,12 +9,13 @@ from decimal import Decimal
 from email.headerregistry import Address
 from email.message import Message
 from typing import Any, TypedDict, Unpack, cast
-from uuid import UUID
+from uuid import UUID, uuid4
 
 from notifyd.addresses import Mailbox, decoded_words
 from notifyd.columns import WRITTEN
 from notifyd.mail.compose import Composer
 from notifyd.mail.content import Attachment, Content, InvalidMail
+from notifyd.mail.naming import check_template_and_locale
 from notifyd.mail.serialise import header_text, serialise
 from notifyd.store import drivers
 from notifyd.store.inserts import Values, inserting
@@ -101,6 +102,8 @@ def checked_values(columns: Columns) -> Values:
     if unknown := columns.keys() - Columns.__annotations__.keys():
         raise TypeError(f"unknown keyword {min(unknown)!r}; the columns are {', '.join(Columns.__annotations__)}")
     given = {name: value for name, value in columns.items() if value is not None}
+    if given.get("idempotency_key") == "":  # as from an empty form field. All such mails would count as one
+        del given["idempotency_key"]
     if "raw" in given and (clash := given.keys() & _NOT_WITH_RAW):
         raise InvalidMail(f"raw: is a finished message, so {min(clash)} would not be sent")
     if isinstance(message := given.get("raw"), Message):
@@ -111,6 +114,8 @@ def checked_values(columns: Columns) -> Values:
         raise InvalidMail(f"idempotency_key: over the limit of {MAX_KEY_BYTES} bytes")
     content: Any = {name: value for name, value in values.items() if name in Content._fields}
     _CHECKER.compose(Content(**content), now=datetime.now(UTC))
+    if values.get("template", "").strip():
+        check_template_and_locale(values["template"], values.get("locale"))
     return values
 
 
@@ -168,20 +173,26 @@ def _attachment(given: object) -> dict[str, Any]:
 
 
 def _json(name: str, value: object) -> str:
+    # A template must be able to calculate with a decimal, and json.dumps can write one only as a string.
+    number_mark = uuid4().hex if name == "data" else ""
+
+    def as_text(each: object) -> str:
+        if isinstance(each, date | time):
+            return each.isoformat()
+        if isinstance(each, UUID):
+            return str(each)
+        if isinstance(each, Decimal) and each.is_finite():
+            return f"{number_mark}{each}"
+        raise TypeError(f"it has a value of type {type(each).__name__}")
+
     try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_json)
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False, default=as_text)
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidMail(f"{name}: is not JSON: {error}") from None
+    if number_mark:
+        first, *numbers = text.split(f'"{number_mark}')
+        text = first + "".join(each.replace('"', "", 1) for each in numbers)
     return _text(name, text, has_nul="\\u0000" in text.replace("\\\\", ""))
-
-
-def _as_json(value: object) -> str:
-    """A decimal is a string too, since most readers of JSON would round a number."""
-    if isinstance(value, date | time):
-        return value.isoformat()
-    if isinstance(value, UUID | Decimal):
-        return str(value)
-    raise TypeError(f"it has a value of type {type(value).__name__}")
 
 
 def _text(name: str, text: str, *, has_nul: bool = False) -> str:

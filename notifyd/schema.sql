@@ -364,9 +364,11 @@ CREATE OR REPLACE TRIGGER refuse_older_archiving AFTER DELETE ON notifyd.queue F
           AND current_setting('notifyd.revision', true) IS DISTINCT FROM '0002')
     EXECUTE FUNCTION notifyd.refuse_older_archiving();
 
--- Applications write "Ana <Ana@example.com>" too. The cut keeps an index entry from being too long.
+-- Applications write names and mailto: too. The cut keeps an index entry from being too long.
 CREATE OR REPLACE FUNCTION notifyd.bare_address(address text) RETURNS text LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
-    SELECT lower(substr(btrim(split_part(split_part(address, '<', -1), '>', 1), E' \t\r\n'), 1, 320))
+    SELECT lower(substr(coalesce(substring(
+        split_part(address, '<', -1) FROM '(?:"[^"]*"|[^\s\xa0>():;,]+)@[^\s\xa0>(),;?]+'
+    ), address), 1, 320))
 $$;
 
 CREATE TABLE IF NOT EXISTS notifyd.suppressions (
@@ -411,13 +413,28 @@ BEGIN
     RETURN EXISTS (SELECT FROM notifyd.suppressions WHERE reason = 'blocked');
 END $$;
 
+-- For whoever may read the audit table, so that a daemon with the GRANTs for revision 0001 obeys the list too.
+CREATE OR REPLACE FUNCTION notifyd.suppressions_of(lines text)
+RETURNS TABLE (spelling text, entry notifyd.suppressions) STABLE LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    caller name := coalesce(nullif(current_setting('role'), 'none'), session_user);
+BEGIN
+    IF NOT has_table_privilege(caller, 'notifyd.audit', 'SELECT') THEN
+        RAISE insufficient_privilege USING MESSAGE = 'permission denied for table audit';
+    END IF;
+    RETURN QUERY SELECT line, listed.entry FROM string_to_table(lines, E'\n') AS line, LATERAL (
+        SELECT suppressions AS entry FROM notifyd.suppressions
+        WHERE notifyd.bare_address(address) = notifyd.bare_address(line) OFFSET 0
+    ) AS listed;
+END $$;
+
 CREATE OR REPLACE FUNCTION notifyd.suppress(who text, what text, why text, note text) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     PERFORM pg_advisory_xact_lock(hashtextextended('notifyd ' || lower(who), 0));
     INSERT INTO notifyd.suppressions (address, category, reason, detail) SELECT who, what, why, note
     WHERE NOT EXISTS (
-        SELECT FROM notifyd.suppressions WHERE notifyd.bare_address(address) = lower(who) AND reason = why
-            AND lower(btrim(category)) IS NOT DISTINCT FROM lower(what)
+        SELECT FROM notifyd.suppressions WHERE notifyd.bare_address(address) = notifyd.bare_address(who)
+            AND reason = why AND lower(btrim(category)) IS NOT DISTINCT FROM lower(what)
     );
     RETURN FOUND;
 END $$;
@@ -427,8 +444,8 @@ LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
     IF wanted THEN
         DELETE FROM notifyd.feedback WHERE row_id = mail AND address = who AND kind = 'unsubscribed';
-        DELETE FROM notifyd.suppressions WHERE notifyd.bare_address(address) = lower(who) AND reason = 'unsubscribed'
-            AND lower(btrim(category)) = lower(what);
+        DELETE FROM notifyd.suppressions WHERE notifyd.bare_address(address) = notifyd.bare_address(who)
+            AND reason = 'unsubscribed' AND lower(btrim(category)) = lower(what);
         RETURN FOUND;
     END IF;
     -- Retention may have deleted the row, or the person may have been erased from it.
@@ -438,18 +455,11 @@ BEGIN
     RETURN notifyd.suppress(who, what, 'unsubscribed', 'by the link in row ' || mail);
 END $$;
 
-CREATE OR REPLACE FUNCTION notifyd.record_feedback(
-    given_id text, relay_ids text[], who text, what text, is_bad boolean, note text, code text
-) RETURNS TABLE (row_id bigint, recipient text, is_new boolean) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_custom_plan AS $$
+CREATE OR REPLACE FUNCTION notifyd.reported_mail(given_id text, relay_ids text[], who text)
+RETURNS TABLE (row_id bigint, address text, its_category text) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_custom_plan AS $$
 DECLARE
     bare_id text := btrim(given_id, E'<> \t\r\n');
-    its_category text;
 BEGIN
-    IF (what IN ('bounced', 'delayed', 'complained', 'unsubscribed')) IS NOT TRUE THEN
-        RAISE invalid_parameter_value USING MESSAGE = 'kind must be bounced, delayed, complained or unsubscribed';
-    END IF;
-    who := notifyd.bare_address(who);
-    is_bad := what = 'bounced' AND is_bad IS TRUE;
     -- SES puts the id of its 250 before the @ of a Message-ID of its own. A word, a host name or the time is in many
     -- replies, and so proves nothing.
     relay_ids := ARRAY(
@@ -457,7 +467,7 @@ BEGIN
         WHERE id ~ '^(?=.*\d).{6}|.{16}'
             AND id !~* '^[^@]*\.[a-z]{2,}$|^1\d{9}$' AND lower(id) IS DISTINCT FROM who
     );
-    SELECT mail.id, person.key, nullif(btrim(mail.category), '') INTO row_id, recipient, its_category
+    RETURN QUERY SELECT mail.id, person.key, nullif(btrim(mail.category), '')
     FROM (
         SELECT true AS by_message_id, sent.* FROM notifyd.messages AS sent
         WHERE hashtextextended(message_id, 0)
@@ -466,19 +476,33 @@ BEGIN
         UNION ALL
         SELECT false, sent.* FROM notifyd.messages AS sent
         WHERE relay_ids <> '{}' AND handed_over_at IS NOT NULL
-            AND notifyd.addressees(sent.recipient, cc, bcc) @> ARRAY[who]
+            AND notifyd.addressees(recipient, cc, bcc) @> ARRAY[who]
     ) AS mail, jsonb_each(mail.recipient_status) AS person
     WHERE mail.handed_over_at IS NOT NULL AND strpos(person.key, '@') > 0
         AND (person.value ->> 'status' IN ('sent', 'pending') OR person.value ? 'may_have_it')
-        -- A complaint may hide who made it.
-        AND CASE WHEN who IS NULL THEN what = 'complained' AND mail.recipient_status - person.key = '{}'
-            ELSE lower(person.key) = who END
+        AND coalesce(lower(person.key) = who, mail.recipient_status - person.key = '{}')
         AND (by_message_id OR regexp_split_to_array(person.value ->> 'reply', '[][\s<>(),;=]+') && relay_ids)
     ORDER BY by_message_id DESC, mail.id + 0 DESC LIMIT 1;
+END $$;
+
+CREATE OR REPLACE FUNCTION notifyd.record_feedback(
+    given_id text, relay_ids text[], who text, what text, is_bad boolean, note text, code text
+) RETURNS TABLE (row_id bigint, recipient text, is_new boolean) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    its_category text;
+BEGIN
+    IF (what IN ('bounced', 'delayed', 'complained', 'unsubscribed')) IS NOT TRUE THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'kind must be bounced, delayed, complained or unsubscribed';
+    END IF;
+    -- Only a complaint may hide who made it, and then the mail must have had one recipient.
+    SELECT * INTO row_id, recipient, its_category
+    FROM notifyd.reported_mail(given_id, relay_ids, notifyd.bare_address(who))
+    WHERE who IS NOT NULL OR what = 'complained';
     IF NOT FOUND THEN
         RETURN;
     END IF;
 
+    is_bad := what = 'bounced' AND is_bad IS TRUE;
     note := left(note, 500);
     code := coalesce(left(code, 20), substring(note FROM '(?<![\w.])[245]\.\d\.\d{1,3}(?!\.?\w)'));
     INSERT INTO notifyd.feedback (row_id, address, kind, status, detail, bad_address)
@@ -507,9 +531,9 @@ END $$;
 CREATE OR REPLACE TRIGGER forget_feedback AFTER DELETE ON notifyd.audit REFERENCING OLD TABLE AS deleted
     FOR EACH STATEMENT EXECUTE FUNCTION notifyd.forget_feedback();
 
-GRANT EXECUTE ON FUNCTION notifyd.json_text, notifyd.bare_address, notifyd.anybody_is_blocked TO PUBLIC;
+GRANT EXECUTE ON FUNCTION notifyd.json_text, notifyd.bare_address, notifyd.anybody_is_blocked, notifyd.suppressions_of TO PUBLIC;
 GRANT SELECT ON notifyd.pauses, notifyd.daemons TO PUBLIC;
-REVOKE ALL ON FUNCTION notifyd.free_key, notifyd.refuse_older_claim, notifyd.refuse_older_archiving, notifyd.forget_feedback, notifyd.suppress, notifyd.set_subscribed, notifyd.record_feedback, notifyd.report FROM PUBLIC;
+REVOKE ALL ON FUNCTION notifyd.free_key, notifyd.refuse_older_claim, notifyd.refuse_older_archiving, notifyd.forget_feedback, notifyd.suppress, notifyd.set_subscribed, notifyd.reported_mail, notifyd.record_feedback, notifyd.report FROM PUBLIC;
 DO $$
 DECLARE
     owner regrole := (SELECT relowner FROM pg_class WHERE oid = 'notifyd.queue'::regclass);
@@ -530,7 +554,7 @@ BEGIN
         SELECT grantee::regrole::text AS grantee FROM pg_class, aclexplode(relacl)
         WHERE oid = 'notifyd.audit'::regclass AND privilege_type = 'INSERT' AND grantee <> 0
     LOOP
-        EXECUTE 'GRANT EXECUTE ON FUNCTION notifyd.suppress, notifyd.set_subscribed, notifyd.record_feedback, notifyd.report TO ' || given.grantee;
+        EXECUTE 'GRANT EXECUTE ON FUNCTION notifyd.suppress, notifyd.set_subscribed, notifyd.reported_mail, notifyd.record_feedback, notifyd.report TO ' || given.grantee;
     END LOOP;
     -- So that `check` can tell when the sequence is behind the ids in use.
     FOR given IN
@@ -539,7 +563,7 @@ BEGIN
     LOOP
         EXECUTE 'GRANT SELECT ON ' || pg_get_serial_sequence('notifyd.queue', 'id') || ' TO ' || given.grantee;
     END LOOP;
-    FOREACH name IN ARRAY ARRAY['free_key', 'refuse_older_claim', 'refuse_older_archiving', 'forget_feedback', 'suppress', 'set_subscribed', 'record_feedback', 'report', 'json_text', 'bare_address', 'anybody_is_blocked'] LOOP
+    FOREACH name IN ARRAY ARRAY['free_key', 'refuse_older_claim', 'refuse_older_archiving', 'forget_feedback', 'suppress', 'set_subscribed', 'reported_mail', 'record_feedback', 'report', 'json_text', 'bare_address', 'anybody_is_blocked', 'suppressions_of'] LOOP
         EXECUTE 'ALTER FUNCTION notifyd.' || name || ' OWNER TO ' || owner::text;
     END LOOP;
 END $$;

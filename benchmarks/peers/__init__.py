@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 DATABASE_URL = os.environ["DATABASE_URL"]
 TUNED = os.environ["TUNED"] == "1"
+REAL = "REAL" in os.environ
 SINK_PORT = int(os.environ["SINK_PORT"])
 
 

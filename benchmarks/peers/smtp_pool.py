@@ -9,14 +9,17 @@ from email.utils import formatdate, make_msgid
 from aiosmtplib import SMTP
 
 from benchmarks import workload
-from benchmarks.peers import SINK_PORT, TUNED
+from benchmarks.peers import REAL, SINK_PORT, TUNED
+from benchmarks.peers.rendering import rendered
 
 _idle: asyncio.Queue[SMTP] = asyncio.Queue()
 for _ in range(workload.CONNECTIONS):
-    _idle.put_nowait(SMTP(hostname="127.0.0.1", port=SINK_PORT, local_hostname="bench.example", start_tls=False))
+    _idle.put_nowait(SMTP(hostname="127.0.0.1", port=SINK_PORT, local_hostname="bench.example", start_tls=REAL))
 
 
 async def send(to: str, subject: str, text: str, html: str) -> None:
+    if REAL:
+        subject, text, html = rendered(text)
     if TUNED:  # the older classes don't parse the headers that they are given
         message = MIMEMultipart("alternative", _subparts=[MIMEText(text), MIMEText(html, "html")])
     else:

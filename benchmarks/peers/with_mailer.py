@@ -4,14 +4,13 @@ import multiprocessing
 from typing import Any
 
 from django.core.mail import EmailMultiAlternatives, get_connection
-from django.core.mail.backends.smtp import EmailBackend
 from django.core.management import call_command
 
 from benchmarks import workload
-from benchmarks.peers import django_project, main
+from benchmarks.peers import REAL, django_project, main
 
 
-class KeptOpen(EmailBackend):
+class KeptOpen(django_project.Backend):
     """Left to itself, django-mailer connects anew for each mail."""
 
     def __init__(self, **options: Any) -> None:
@@ -26,7 +25,7 @@ def fill(count: int) -> None:
             EmailMultiAlternatives(
                 mail["subject"], mail["text"], workload.SENDER, [mail["to"]], alternatives=[(mail["html"], "text/html")]
             )
-            for mail in workload.mails(count)
+            for mail in workload.mails(count, to_render=REAL)
         ]
     )
 

@@ -8,7 +8,7 @@ import uvloop
 from pgqueuer import AsyncpgDriver, Job, Queries, QueueManager
 
 from benchmarks import workload
-from benchmarks.peers import DATABASE_URL, TUNED, main, smtp_pool
+from benchmarks.peers import DATABASE_URL, REAL, TUNED, main, smtp_pool
 
 
 async def connect() -> Queries:
@@ -18,7 +18,9 @@ async def connect() -> Queries:
 async def fill(count: int) -> None:
     queries = await connect()
     await queries.install()
-    await queries.enqueue(["send"] * count, [json.dumps(mail).encode() for mail in workload.mails(count)], [0] * count)
+    await queries.enqueue(
+        ["send"] * count, [json.dumps(mail).encode() for mail in workload.mails(count, to_render=REAL)], [0] * count
+    )
 
 
 async def work() -> None:

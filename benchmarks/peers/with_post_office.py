@@ -7,7 +7,7 @@ from pathlib import Path
 from django.core.management import call_command
 
 from benchmarks import workload
-from benchmarks.peers import TUNED, django_project, main
+from benchmarks.peers import REAL, TUNED, django_project, main
 
 PROCESSES, BATCH_SIZE = (2, 1000) if TUNED else (1, 100)
 
@@ -25,7 +25,7 @@ def fill(count: int) -> None:
                 "message": mail["text"],
                 "html_message": mail["html"],
             }
-            for mail in workload.mails(count)
+            for mail in workload.mails(count, to_render=REAL)
         ]
     )
 
@@ -39,6 +39,10 @@ def work() -> None:
 
 django_project.set_up(
     "post_office",
-    POST_OFFICE={"BATCH_SIZE": BATCH_SIZE, "THREADS_PER_PROCESS": workload.CONNECTIONS // PROCESSES},
+    POST_OFFICE={
+        "BACKENDS": {"default": "benchmarks.peers.django_project.Backend"},
+        "BATCH_SIZE": BATCH_SIZE,
+        "THREADS_PER_PROCESS": workload.CONNECTIONS // PROCESSES,
+    },
 )
 main(fill, work)

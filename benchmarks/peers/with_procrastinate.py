@@ -4,7 +4,7 @@ import uvloop
 from procrastinate import App, PsycopgConnector
 
 from benchmarks import workload
-from benchmarks.peers import DATABASE_URL, main, smtp_pool
+from benchmarks.peers import DATABASE_URL, REAL, main, smtp_pool
 
 app = App(connector=PsycopgConnector(conninfo=DATABASE_URL, min_size=workload.CONNECTIONS))
 send = app.task(name="send")(smtp_pool.send)
@@ -13,7 +13,7 @@ send = app.task(name="send")(smtp_pool.send)
 async def fill(count: int) -> None:
     async with app.open_async():
         await app.schema_manager.apply_schema_async()
-        await send.batch_defer_async(*workload.mails(count))
+        await send.batch_defer_async(*workload.mails(count, to_render=REAL))
 
 
 async def work() -> None:

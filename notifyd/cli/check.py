@@ -53,6 +53,13 @@ def _findings(config: Path | None) -> Iterator[Finding]:
         yield Finding("settings", False, str(error))
         return
     yield Finding("settings", True, str(settings_path(config)))
+    for dkim in settings.dkim:
+        key = dkim.key()
+        yield Finding(
+            f"dkim {key.selector}._domainkey.{key.domain}",
+            True,
+            f"WARNING: {weak}" if (weak := key.weakness()) else key.algorithm,
+        )
     yield from _template_findings(settings)
     database = Database(settings.database.url, timeout=10)
     yield from _database_findings(settings, database)

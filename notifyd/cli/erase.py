@@ -26,7 +26,7 @@ def erase(
     settings, database = open_database(config)
     results = Eraser(database, address, max_age=settings.retry.max_age, dry_run=dry_run).erase()
     ids = {kind: [row_id for row_id, result in results.items() if result == kind] for kind in _RESULTS}
-    kept = suppressions.if_readable(database, [address])
+    kept = suppressions.of_any(database, [address])
     if json:
         output.as_json(ids | {"suppressions": kept, "dry_run": dry_run})
     else:

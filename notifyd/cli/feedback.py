@@ -84,7 +84,7 @@ def list_suppressions(
         output.line("No suppressions match.")
     else:
         rows = [
-            [each["address"], each["reason"], each["category"], moment(each["created_at"]), each["detail"]]
+            [each["address"], each["reason"], each["category"], moment(each["created_at"])[:10], each["detail"]]
             for each in found
         ]
         output.table(rows, header=["address", "reason", "category", "since", "detail"])

@@ -17,6 +17,7 @@ from notifyd.text import printable
 _COLOURS = dict.fromkeys(["done", "sent"], "green") | dict.fromkeys(["rejected", "expired"], "red")
 _COLOURS |= dict.fromkeys(["partial", "uncertain", "deferred"], "yellow")
 _WIDEST_COLUMN = 60
+_NARROWEST_COLUMN = 24
 
 
 def line(text: str = "") -> None:
@@ -68,6 +69,8 @@ def cut(text: str, width: int) -> str:
 
 def _wrapped(text: str, indent: int, width: int) -> str:
     """Only at spaces, since a word may be an id to search for. A word that is too long starts further left."""
+    if text and width - indent < _NARROWEST_COLUMN and indent + len(text) > width:
+        return "\n    " + _wrapped(text, 4, max(width, 4 + _NARROWEST_COLUMN))
     first, *rest = textwrap.wrap(text, max(1, width - indent), break_long_words=False, break_on_hyphens=False) or [""]
     if indent + len(first) > width:
         first, rest = "", [first, *rest]

@@ -66,7 +66,7 @@ def list_rows(
         header = ["id", "status", "created", "recipient", "subject", "last error"]
         output.table(map(_cells, rows), header, one_line_each=True)
     if address := whole_address(wanted.recipient):
-        output.lines(f"{suppression_in_words(each)}." for each in suppressions.if_readable(database, [address]))
+        output.lines(f"{suppression_in_words(each)}." for each in suppressions.of_any(database, [address]))
 
 
 def _cells(row: reports.Report) -> list[object]:
@@ -81,7 +81,8 @@ def _narrow_cells(row: reports.Report) -> list[object]:
         who = f"{first} +{len(others)}" if others else first
     except InvalidMail:
         who = row["recipient"] or ""
-    said = _trouble(row) or row["subject"] or ""
+    came_back = "; ".join(f"{each['kind']} {each['status'] or ''}".strip() for each in row["feedback"])
+    said = came_back or row["last_error"] or row["subject"] or row["template"] or ""
     return [row["id"], row["status"], moment(row["created_at"])[5:16], excerpt(who, 36), excerpt(said)]
 
 

@@ -88,17 +88,12 @@ def send(
 def _variables(given: str) -> dict[str, Any]:
     try:
         text = given if given.lstrip().startswith("{") else Path(given).read_text(encoding="utf-8-sig")
-        variables = jsonlib.loads(text, parse_float=_exact)
+        variables = jsonlib.loads(text, parse_float=Decimal)
     except (OSError, ValueError, RecursionError) as error:
         raise typer.BadParameter(f"must be a JSON object, or a file with one: {error}", param_hint="--data") from None
     if not isinstance(variables, dict):
         raise typer.BadParameter("must be a JSON object", param_hint="--data")
     return variables
-
-
-def _exact(digits: str) -> float | Decimal:
-    """A number stays a number, unless that would round it."""
-    return float(digits) if Decimal(str(float(digits))) == Decimal(digits) else Decimal(digits)
 
 
 def _read_body(limit: int) -> str:

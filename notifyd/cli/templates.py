@@ -10,6 +10,7 @@ from notifyd.cli.common import FAILED, ConfigOption, Failure, JsonOption
 from notifyd.config.loading import SettingsError, load_template_settings, settings_path
 from notifyd.config.settings import TemplateSettings
 from notifyd.mail.content import RenderingFailed
+from notifyd.mail.naming import is_a_name
 
 if TYPE_CHECKING:
     from notifyd.templates.rendering import Templates
@@ -49,7 +50,6 @@ def preview(
 ) -> None:
     """Print the mail that a template gives."""
     from notifyd.templates import checking
-    from notifyd.templates.files import is_a_name
 
     templates = _templates(folder, config)
     example = templates.folder.path / name / checking.EXAMPLE

@@ -4,7 +4,7 @@ import itertools
 import json
 import ssl
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import BaseModel, ByteSize, ConfigDict, Field, SecretStr, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
@@ -33,6 +33,9 @@ from notifyd.config.values import (
 )
 from notifyd.mail import headers
 from notifyd.mail.content import InvalidMail, custom_headers
+
+if TYPE_CHECKING:
+    from notifyd.mail.signing import SigningKey
 
 DEFAULT_MAX_SIZE = ByteSize(25_000_000)
 USUAL_PORTS = {"starttls": 587, "tls": 465, "none": 25}
@@ -180,15 +183,16 @@ class DkimSettings(Table):
 
     @field_validator("private_key")
     @classmethod
-    def _is_rsa(cls, key: SecretStr) -> SecretStr:
-        from dkim.crypto import UnparsableKeyError, parse_pem_private_key  # slow to import, and seldom needed
+    def _can_sign(cls, key: SecretStr) -> SecretStr:
+        from notifyd.mail.signing import SigningKey  # only a site that signs loads the library
 
-        pem = "\n".join(key.get_secret_value().splitlines()) + "\n"
-        try:
-            parse_pem_private_key(pem.encode())
-        except (UnparsableKeyError, AssertionError, LookupError, ValueError):
-            raise ValueError("must be an unencrypted RSA private key in PEM form") from None
-        return SecretStr(pem)
+        SigningKey("", "", key.get_secret_value())
+        return key
+
+    def key(self) -> "SigningKey":
+        from notifyd.mail.signing import SigningKey
+
+        return SigningKey(self.domain, self.selector, self.private_key.get_secret_value())
 
 
 class ProcessorSettings(Table):

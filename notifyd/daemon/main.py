@@ -41,6 +41,7 @@ class Daemon:
         self._wedged: list[str] = []
         self._janitor = Janitor(self.database, settings)
         self._processor = Processor(self.database, settings, self._thread_died)
+        _warn_of_weak_keys(settings)
         self._mailbox = None
         if settings.feedback.imap:
             from notifyd.feedback.mailbox import Mailbox
@@ -166,6 +167,7 @@ class Daemon:
             log.error("settings_refused", error=str(error))
             return False
         configure_logging(self.settings.log)
+        _warn_of_weak_keys(self.settings)
         self.database.timeout = _statement_timeout(self.settings)
         self._janitor.settings = self.settings
         old = self._processor
@@ -208,6 +210,12 @@ class Daemon:
             processor.close(max(0, deadline - time.monotonic()))
         if self._failure:
             raise self._failure
+
+
+def _warn_of_weak_keys(settings: Settings) -> None:
+    for each in settings.dkim:
+        if weakness := each.key().weakness():
+            log.warning("dkim_key_weak", domain=each.domain, selector=each.selector, error=weakness)
 
 
 def _statement_timeout(settings: Settings) -> float:

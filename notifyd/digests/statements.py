@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from notifyd.mail.content import LONG_NUMBER
 from notifyd.store.database import BY_INDEX, Database, Found
 from notifyd.store.fragments import COLLECTING, DIGEST_BUCKET, IN_A_GROUP, MAY_HAVE_GONE, ROUTE, WAITING
 from notifyd.store.schema import IS_CURRENT
@@ -17,7 +18,7 @@ _DUE_AT_ONCE = 100
 _LOCK = int.from_bytes(b"notifydD")
 _LOCKED = "FOR NO KEY UPDATE SKIP LOCKED"
 
-_IN_ANY_CASE = ("recipient", "cc", "bcc", "sender", "category", "replace(locale, '_', '-')")
+_IN_ANY_CASE = ("recipient", "cc", "bcc", "reply_to", "sender", "return_path", "category", "replace(locale, '_', '-')")
 _GROUP = f"""ARRAY[
     digest_key, {ROUTE}, btrim(coalesce(template, '')),
     {", ".join(f"lower(btrim(coalesce({each}, '')))" for each in _IN_ANY_CASE)}
@@ -27,7 +28,9 @@ _JOINABLE = f"""(
     AND (attachments IS NULL OR pg_column_size(attachments) < 100 AND attachments IN ('[]', 'null'))
     AND CASE WHEN btrim(template) <> ''
         THEN coalesce(body_text, '') = '' AND (data IS NULL OR pg_column_size(data) <= {MAX_DATA_BYTES}
-            AND jsonb_typeof(data) IN ('object', 'null'))
+            AND jsonb_typeof(data) IN ('object', 'null')
+            AND (SELECT length(json) <= {MAX_DATA_BYTES} AND json <> '{LONG_NUMBER}'
+                 FROM notifyd.json_text(data) AS json))
         ELSE coalesce(octet_length(body_text), 0) <= {MAX_TEXT_BYTES} END
     AND recipient_status = '{{}}' AND {OVERDUE} IS NULL
     AND (idempotency_key IS NULL OR NOT EXISTS (

@@ -5,7 +5,7 @@ import time
 from typing import Literal
 
 from notifyd.erasing import statements
-from notifyd.erasing.person import ADDRESS_COLUMNS, Columns, Person
+from notifyd.erasing.person import ADDRESS_COLUMNS, CONTENT_COLUMNS, Columns, Person
 from notifyd.repairs import Repairs
 from notifyd.rows import Status
 from notifyd.store import archive
@@ -78,8 +78,11 @@ class Eraser:
 
     def _write(self, row_id: int, row: Columns, result: Result) -> Result:
         keeps_content = result in ("goes_to_others", "unlinked")
-        content = statements.read_content(self._database, row_id) if keeps_content else {}
-        changed = self._person.taken_out_of(row | content, keeps_content=keeps_content)
+        changed = self._person.taken_out_of(row)
+        if not keeps_content:
+            changed |= dict.fromkeys(CONTENT_COLUMNS)
+        elif raw := statements.read_raw(self._database, row_id):
+            changed["raw"] = self._person.out_of_headers(raw)
         # The feedback first, since nothing leads to it once the row is erased. And again, for a report in between.
         self._erase_feedback(row_id)
         if not statements.write(self._database, row_id, row, changed, is_purged=not keeps_content):

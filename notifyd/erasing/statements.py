@@ -3,11 +3,10 @@
 import json
 from collections.abc import Iterator
 
-from notifyd import columns
-from notifyd.erasing.person import ADDRESS_COLUMNS, CONTENT_COLUMNS, OTHER_TEXTS, Columns, Person
+from notifyd.erasing.person import ADDRESS_COLUMNS, OTHER_TEXTS, Columns, Person
 from notifyd.store.database import Database
 
-_JSON = ("attempts", "recipient_status", *(name for name, kind in columns.WRITTEN.items() if kind == "jsonb"))
+_JSON = ("attempts", "recipient_status")
 _HEAD = ", ".join((*ADDRESS_COLUMNS, *OTHER_TEXTS, "idempotency_key", "last_error", "attempts", "recipient_status"))
 _WRITTEN = f'lower(concat({", ".join(ADDRESS_COLUMNS)}, recipient_status) COLLATE "C")'
 
@@ -25,10 +24,6 @@ _READ = f"""
     FROM notifyd.queue WHERE id = %(id)s
     UNION ALL
     SELECT 'audit', xmin::text, status, false, {_HEAD} FROM notifyd.audit WHERE id = %(id)s
-"""
-_READ_CONTENT = f"""
-    SELECT {", ".join(f"{name}::text" if name in _JSON else name for name in CONTENT_COLUMNS)}
-    FROM notifyd.messages WHERE id = %(id)s
 """
 _ERASE_FEEDBACK = "UPDATE notifyd.feedback SET address = NULL, detail = NULL WHERE id = %(id)s"
 # The tables in which a relay's or PostgreSQL's words are kept, with their keys.
@@ -48,16 +43,15 @@ def read(database: Database, row_id: int) -> Columns | None:
     return next(iter(database.execute(_READ, {"id": row_id})), None)
 
 
-def read_content(database: Database, row_id: int) -> Columns:
-    """JSON comes as text, which keeps its numbers as they are."""
-    [found] = database.execute(_READ_CONTENT, {"id": row_id}, slow=True) or [dict.fromkeys(CONTENT_COLUMNS)]
-    return found
+def read_raw(database: Database, row_id: int) -> bytes | None:
+    raw: bytes | None = database.value("SELECT raw FROM notifyd.messages WHERE id = %(id)s", {"id": row_id}, slow=True)
+    return raw
 
 
 def write(database: Database, row_id: int, row: Columns, changed: Columns, *, is_purged: bool) -> bool:
     """False if the row has changed, or is locked. A daemon that had claimed it can no longer send or record it."""
     table, values = row["table"], dict(changed)
-    values |= {name: json.dumps(changed[name]) for name in ("attempts", "recipient_status")}
+    values |= {name: json.dumps(changed[name]) for name in _JSON}
     assignments = [f"{name} = %({name})s" + "::jsonb" * (name in _JSON) for name in changed]
     assignments += ["claim = NULL"] if table == "queue" else ["purged_at = coalesce(purged_at, now())"] * is_purged
     statement = f"""

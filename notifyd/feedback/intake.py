@@ -6,7 +6,7 @@ from notifyd.addresses import AddressError, parse_one
 from notifyd.feedback.reading import Report, read_reports
 from notifyd.log import log
 from notifyd.store import suppressions
-from notifyd.store.database import Database
+from notifyd.store.database import Database, Found
 
 
 def take_in(database: Database, mail: bytes) -> list[tuple[Report, int | None]]:
@@ -15,18 +15,23 @@ def take_in(database: Database, mail: bytes) -> list[tuple[Report, int | None]]:
 
 
 def _record(database: Database, report: Report) -> int | None:
-    address = report.address
-    with contextlib.suppress(AddressError):
-        address = address and parse_one(address).address
-    found = suppressions.record_feedback(
-        database, report._asdict() | {"address": address, "relay_ids": list(report.relay_ids)}
-    )
+    found = _match(database, report, report.address)
+    if not found and report.final_address:
+        found = _match(database, report, report.final_address)
     facts = {"kind": report.kind, "status": report.status, "message_id": report.message_id}
     if not found:
-        log.warning("feedback_ignored", address=address, **facts)
+        log.warning("feedback_ignored", address=report.address, **facts)
         return None
     if found["is_new"]:
         log.info(
             "feedback_received", id=found["row_id"], address=found["recipient"], bad_address=report.bad_address, **facts
         )
     return int(found["row_id"])
+
+
+def _match(database: Database, report: Report, address: str | None) -> Found | None:
+    with contextlib.suppress(AddressError):
+        address = address and parse_one(address).address
+    return suppressions.record_feedback(
+        database, report._asdict() | {"address": address, "relay_ids": list(report.relay_ids)}
+    )

@@ -45,6 +45,8 @@ class Report(NamedTuple):
     relay_ids: tuple[str, ...]
     """Other ids by which the relay may have known the original mail."""
     detail: str
+    final_address: str | None = None
+    """Where it was last sent, if a report names that too."""
 
 
 class _Finding(NamedTuple):
@@ -52,6 +54,7 @@ class _Finding(NamedTuple):
     address: str | None
     status: str | None
     diagnostic: str
+    final_address: str | None = None
 
 
 def read_reports(mail: bytes) -> list[Report]:
@@ -60,9 +63,9 @@ def read_reports(mail: bytes) -> list[Report]:
     message_id, relay_ids = _message_id(pieces), _relay_ids(pieces)
     findings = {(finding.address or "").lower(): finding for finding in islice(_findings(pieces), MAX_REPORTS)}
     reports = []
-    for kind, address, status, diagnostic in findings.values():
+    for kind, address, status, diagnostic, final in findings.values():
         bad_address = kind == "bounced" and is_bad_address(status, diagnostic)
-        reports.append(Report(kind, address, status, bad_address, message_id, relay_ids, excerpt(diagnostic)))
+        reports.append(Report(kind, address, status, bad_address, message_id, relay_ids, excerpt(diagnostic), final))
     return reports
 
 
@@ -114,7 +117,9 @@ def _from_blocks(blocks: list[dict[str, str]], mail: Pieces) -> Iterator[_Findin
             if (stage := _STAGE.search(section)) and stage[0] not in diagnostic:
                 diagnostic += f" ({stage[0]})"
             status = enhanced_code(f"{block.get('status', '')} {diagnostic}")
-            yield _Finding(kind, addresses[0], status, diagnostic)
+            yield _Finding(
+                kind, addresses[0], status, diagnostic, addresses[-1] if addresses[-1] != addresses[0] else None
+            )
 
 
 def _from_notice(mail: Pieces) -> Iterator[_Finding]:

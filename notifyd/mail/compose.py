@@ -2,7 +2,7 @@
 
 import functools
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from email.utils import format_datetime
@@ -14,7 +14,6 @@ from notifyd.mail import content as columns
 from notifyd.mail import headers, parts
 from notifyd.mail.content import Content, InvalidMail
 from notifyd.mail.raw import RawMessage
-from notifyd.mail.signing import SigningKey, signature
 
 _date = functools.lru_cache(maxsize=1)(format_datetime)
 _AUTO_SUBMITTED = "Auto-Submitted: auto-generated\r\n"
@@ -46,7 +45,8 @@ class Composer:
     max_size: int
     return_path: Mailbox | None = None
     redirect_to: Mailbox | None = None
-    keys: tuple[SigningKey, ...] = ()
+    signer: Callable[[bytes, str], bytes] | None = None
+    """From a message and its sender's domain to the headers that go in front."""
     headers: Mapping[str, str] = field(default_factory=dict)
     """For each mail that lacks them."""
     skips_bad_recipients: bool = False
@@ -97,7 +97,7 @@ class Composer:
             return_path=(return_path or self.return_path or sender or author).address,
             recipients=[each.address for each in ([self.redirect_to] if self.redirect_to else to + cc + bcc)],
             stamp=stamp,
-            data=signature(data, author.domain, self.keys) + data,
+            data=self.signer(data, author.domain) + data if self.signer else data,
             unusable=unusable,
         )
 

@@ -1,41 +1,109 @@
-"""DKIM signatures."""
+"""DKIM signatures (RFC 6376 and RFC 8463), with relaxed headers and a simple body."""
 
-from collections import Counter
+import hashlib
+import re
+import time
+from base64 import b64decode, b64encode
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ed25519, padding, rsa
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
+
+MIN_RSA_BITS = 1024
 
 # RFC 8058 gives one-click unsubscribing only where the signature covers both List-Unsubscribe headers.
-_SIGNED = frozenset(
-    [
-        *(b"from", b"sender", b"to", b"cc", b"reply-to", b"subject", b"date", b"message-id"),
-        *(b"in-reply-to", b"references", b"auto-submitted", b"feedback-id"),
-        *(b"mime-version", b"content-type", b"content-transfer-encoding"),
-        *(b"list-id", b"list-unsubscribe", b"list-unsubscribe-post"),
-    ]
+_SIGNED = (
+    "from|sender|to|cc|reply-to|subject|date|message-id|in-reply-to|references|auto-submitted|feedback-id"
+    "|mime-version|content-type|content-transfer-encoding|list-id|list-unsubscribe|list-unsubscribe-post"
 )
+_SIGNED_FIELD = re.compile(rf"^({_SIGNED}):(.*+(?:\n[ \t].*+)*+)".encode(), re.IGNORECASE | re.MULTILINE)
+_SPACES = re.compile(rb"[ \t\r\n]+")
 _MOST_OF_ONE_NAME = 10
 
 
-@dataclass(frozen=True)
 class SigningKey:
-    domain: str
-    selector: str
-    pem: str = field(repr=False)
+    def __init__(self, domain: str, selector: str, private_key: str) -> None:
+        """Raises ValueError. Tools for DKIM write an Ed25519 key as PEM, or as its 32 bytes in base64."""
+        self.domain = domain
+        self.selector = selector
+        try:
+            is_pem = "-----" in private_key
+            key = (
+                load_pem_private_key("\n".join(private_key.splitlines()).encode(), password=None)
+                if is_pem
+                else ed25519.Ed25519PrivateKey.from_private_bytes(b64decode(private_key.strip(), validate=True))
+            )
+        except (ValueError, TypeError, UnsupportedAlgorithm):
+            key = None
+        if not isinstance(key, rsa.RSAPrivateKey | ed25519.Ed25519PrivateKey):
+            raise ValueError("must be an unencrypted RSA or Ed25519 private key in PEM form")
+        self._key = key
+        self.algorithm = "rsa-sha256" if isinstance(key, rsa.RSAPrivateKey) else "ed25519-sha256"
+
+    def weakness(self) -> str | None:
+        if isinstance(self._key, rsa.RSAPrivateKey) and self._key.key_size < MIN_RSA_BITS:
+            return (
+                f"the RSA key has {self._key.key_size} bits, and receivers ignore any under {MIN_RSA_BITS:,}; use 2,048"
+            )
+        return None
+
+    def sign(self, data: bytes) -> bytes:
+        if isinstance(self._key, rsa.RSAPrivateKey):
+            return self._key.sign(data, padding.PKCS1v15(), hashes.SHA256())
+        return self._key.sign(hashlib.sha256(data).digest())
 
 
-def signature(message: bytes, sender_domain: str, keys: Sequence[SigningKey]) -> bytes:
-    """The header to put in front: by the key of the sender's domain or its nearest parent, else nothing."""
-    fitting = [key for key in keys if f".{sender_domain}".endswith(f".{key.domain}")]
-    if not fitting:
-        return b""
-    import dkim  # slow to import, and seldom needed
+class Signer:
+    def __init__(self, keys: Sequence[SigningKey]) -> None:
+        self._keys = keys
 
-    key = max(fitting, key=lambda each: len(each.domain))
-    signer = dkim.DKIM(message)
-    present = Counter(name.lower() for name, _ in signer.headers if name.lower() in _SIGNED)
-    names = [name for name, count in present.items() for _ in range(min(count, _MOST_OF_ONE_NAME))]
+    def signatures(self, message: bytes, sender_domain: str) -> bytes:
+        """The headers to put in front. The message's lines end in CRLF."""
+        if not (keys := self._keys_for(sender_domain)):
+            return b""
+        end_of_head = message.index(b"\r\n\r\n") + 2
+        names, signed = _signed_fields(message[:end_of_head])
+        body_hash = b64encode(_body_hash(message, end_of_head + 2)).decode()
+        return b"".join(_signature(key, names, signed, body_hash) for key in keys)
+
+    def _keys_for(self, domain: str) -> list[SigningKey]:
+        """Of the domain or its nearest parent, the first of each algorithm. Few receivers know Ed25519."""
+        fitting = [key for key in self._keys if f".{domain}".endswith(f".{key.domain}")]
+        nearest = max((key.domain for key in fitting), key=len, default=None)
+        return list({key.algorithm: key for key in reversed(fitting) if key.domain == nearest}.values())
+
+
+def _signed_fields(head: bytes) -> tuple[list[str], bytes]:
+    """Their names, and their relaxed form. A verifier takes repeated headers from the bottom up."""
+    names: list[str] = []
+    lines = []
+    for name, value in reversed(_SIGNED_FIELD.findall(head)):
+        if names.count(lowered := name.lower().decode()) < _MOST_OF_ONE_NAME:
+            names.append(lowered)
+            lines.append(_relaxed(name, value) + b"\r\n")
     # From once more than it appears, so that nobody can add a second one.
-    header: bytes = signer.sign(
-        key.selector.encode(), key.domain.encode(), key.pem.encode(), include_headers=[*names, b"from"]
-    )
-    return header
+    return [*names, "from"], b"".join(lines)
+
+
+def _relaxed(name: bytes, value: bytes) -> bytes:
+    return name.lower() + b":" + _SPACES.sub(b" ", value).strip(b" ")
+
+
+def _body_hash(message: bytes, start: int) -> bytes:
+    """Empty lines at the end don't count."""
+    end = max(start, len(message.rstrip(b"\r\n")) if message.endswith(b"\n\r\n") else len(message) - 2)
+    digest = hashlib.sha256(memoryview(message)[start:end])
+    digest.update(b"\r\n")
+    return digest.digest()
+
+
+def _signature(key: SigningKey, names: list[str], signed: bytes, body_hash: str) -> bytes:
+    listed = ":\r\n ".join(":".join(names[at : at + 4]) for at in range(0, len(names), 4))
+    tags = (
+        f" v=1; a={key.algorithm}; c=relaxed/simple; t={int(time.time())};\r\n d={key.domain}; s={key.selector};\r\n"
+        f" h={listed};\r\n bh={body_hash};\r\n b="
+    ).encode()
+    value = b64encode(key.sign(signed + _relaxed(b"DKIM-Signature", tags)))
+    return b"DKIM-Signature:" + tags + b"\r\n ".join(value[at : at + 72] for at in range(0, len(value), 72)) + b"\r\n"

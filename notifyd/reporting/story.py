@@ -44,7 +44,7 @@ def story(database: Database, settings: CommonSettings, row_id: int) -> Report |
     found["suppressions"] = []
     with contextlib.suppress(InvalidMail):
         people = recipients(Content(found["recipient"], found["cc"], found["bcc"]))
-        found["suppressions"] = suppressions.if_readable(database, people.addresses())
+        found["suppressions"] = suppressions.of_any(database, people.addresses())
     found["events"] = list(_events(found))
     return found
 

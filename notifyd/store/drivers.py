@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 Result = TypeVar("Result")
 Runner = TypeVar("Runner")
 Rows = Sequence[Sequence[Any]]
-Steps = Generator[tuple[str, Sequence[Any]], Rows, Result]
-"""Yields statements with their values, and is sent each one's rows. $1, $2 and so on come once each, and in order."""
+Statement = tuple[str, Sequence[Any]]
+"""SQL and its values. $1, $2 and so on come once each, and in order."""
+Steps = Generator[Statement, Rows, Result]
+"""Yields statements, and is sent each one's rows. So the same steps serve sync and async connections."""
 
 _PLACEHOLDER = re.compile(r"\$(\d+)")
 
@@ -49,10 +51,15 @@ def _with_percents(sql: str) -> str:
     return _PLACEHOLDER.sub("%s", sql.replace("%", "%%"))
 
 
+def _returns_rows(sql: str) -> bool:
+    """A cursor in a psycopg pipeline doesn't know until it is asked for them."""
+    return sql.lstrip().startswith(("SELECT", "INSERT"))
+
+
 def _on_cursor(cursor: Any, sql: str, values: Sequence[Any]) -> Rows:
     with cursor:
         cursor.execute(_with_percents(sql), values) if values else cursor.execute(sql)
-        return list(cursor.fetchall()) if cursor.description else []
+        return list(cursor.fetchall()) if _returns_rows(sql) else []
 
 
 def _on_psycopg(connection: Any, sql: str, values: Sequence[Any]) -> Rows:
@@ -91,7 +98,7 @@ async def _on_async_psycopg(connection: Any, sql: str, values: Sequence[Any]) ->
 
     async with AsyncCursor(connection, row_factory=rows.tuple_row) as cursor:
         await (cursor.execute(_with_percents(sql), values) if values else cursor.execute(sql))
-        return await cursor.fetchall() if cursor.description else []
+        return await cursor.fetchall() if _returns_rows(sql) else []
 
 
 async def _on_asyncpg(connection: Any, sql: str, values: Sequence[Any]) -> Rows:

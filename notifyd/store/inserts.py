@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from notifyd.columns import WRITTEN
-from notifyd.store.drivers import Steps
+from notifyd.store.drivers import Statement, Steps
 
 Values = dict[str, Any]
 
@@ -18,11 +18,14 @@ def inserting(mails: Sequence[Values]) -> Steps[list[int]]:
     """Returns an id for each mail."""
     ids: list[int] = []
     for batch in _batches(mails):
-        without_key, by_key = yield from _insert(batch)
-        # The janitor may move the row that has a key between two statements.
-        for step in (_find, _insert, _find):
+        added = yield _insert(batch)
+        without_key = iter(sorted(row_id for key, row_id in added if key is None))
+        by_key = {row[0]: row[1] for row in added}
+        # A key that was refused is in the queue, unless the janitor has just moved its row. Then it goes in after all.
+        for statement in (_find, _insert, _find):
             if missing := [mail for mail in batch if _KEY in mail and mail[_KEY] not in by_key]:
-                by_key |= (yield from step(missing))[1]
+                rows = yield statement(missing)
+                by_key |= {row[0]: row[1] for row in rows}
         found = [by_key.get(mail[_KEY]) if _KEY in mail else next(without_key, None) for mail in batch]
         if None in found:
             raise RuntimeError("the INSERT into notifyd.queue added no row; is there a trigger or policy on the table?")
@@ -30,28 +33,21 @@ def inserting(mails: Sequence[Values]) -> Steps[list[int]]:
     return ids
 
 
-_Found = tuple[Iterator[int], dict[str, int]]
-"""The ids of the rows with no key, in order; and those of the others."""
-
-
-def _insert(mails: Sequence[Values]) -> Steps[_Found]:
+def _insert(mails: Sequence[Values]) -> Statement:
     names = [name for name in WRITTEN if any(name in mail for mail in mails)]
     numbers = itertools.count(1)
     rows = [
         ", ".join(_placeholder(name, next(numbers)) if name in mail else "DEFAULT" for name in names) for mail in mails
     ]
-    statement = f"""
+    sql = f"""
         INSERT INTO notifyd.queue ({", ".join(names)}) VALUES ({"), (".join(rows)})
-        ON CONFLICT DO NOTHING RETURNING id, {_KEY if _KEY in names else "NULL"}
+        ON CONFLICT DO NOTHING RETURNING {_KEY if _KEY in names else "NULL"}, id
     """
-    added = yield statement, [mail[name] for mail in mails for name in names if name in mail]
-    without_key = sorted(row_id for row_id, key in added if key is None)
-    return iter(without_key), {key: row_id for row_id, key in added if key is not None}
+    return sql, [mail[name] for mail in mails for name in names if name in mail]
 
 
-def _find(mails: Sequence[Values]) -> Steps[_Found]:
-    found = yield f"SELECT id, {_KEY} FROM notifyd.queue WHERE {_KEY} = ANY($1)", [[mail[_KEY] for mail in mails]]
-    return iter(()), {key: row_id for row_id, key in found}
+def _find(mails: Sequence[Values]) -> Statement:
+    return f"SELECT {_KEY}, id FROM notifyd.queue WHERE {_KEY} = ANY($1)", [[mail[_KEY] for mail in mails]]
 
 
 def _placeholder(name: str, number: int) -> str:

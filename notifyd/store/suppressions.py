@@ -5,19 +5,17 @@ from collections.abc import Collection, Sequence
 
 from notifyd.addresses import spellings
 from notifyd.filters import whole_address
-from notifyd.store.database import BY_INDEX, Database, Found, NotPermitted
+from notifyd.store.database import Database, Found, NotPermitted
 from notifyd.store.fragments import LAST_ID
 
 KINDS = ("bounced", "delayed", "complained", "unsubscribed")
 
 _COLUMNS = "id, address, category, reason, detail, to_json(created_at) AS created_at"
-_HAS_ADDRESS = "notifyd.bare_address(address) = ANY(ARRAY(SELECT lower(unnest(%(spellings)s::text[]))))"
+_HAS_ADDRESS = "notifyd.bare_address(address) = ANY(ARRAY(SELECT notifyd.bare_address(unnest(%(spellings)s::text[]))))"
 
 # The spellings come as lines, since psycopg is slow to adapt a list.
-_OF_EACH = f"""{BY_INDEX}
-    SELECT spelling, found.* FROM string_to_table(%(spellings)s, E'\\n') AS spelling, LATERAL (
-        SELECT {_COLUMNS} FROM notifyd.suppressions WHERE notifyd.bare_address(address) = lower(spelling) OFFSET 0
-    ) AS found
+_OF_EACH = f"""
+    SELECT spelling, {_COLUMNS} FROM notifyd.suppressions_of(%(spellings)s), LATERAL (SELECT (entry).*) AS found
 """
 _NEWEST = f"""
     SELECT {_COLUMNS} FROM notifyd.suppressions
@@ -54,6 +52,10 @@ def of_each(database: Database, addresses: Collection[str]) -> dict[str, list[Fo
     }
 
 
+def of_any(database: Database, addresses: Collection[str]) -> list[Found]:
+    return [each for found in of_each(database, addresses).values() for each in found]
+
+
 def newest(
     database: Database, text: str | None, *, reason: str | None, limit: int, ids: range = range(-LAST_ID, LAST_ID)
 ) -> list[Found]:
@@ -85,7 +87,7 @@ def record_feedback(database: Database, report: dict[str, object]) -> Found | No
     return next(iter(database.execute(_RECORD, report, slow=True)), None)
 
 
-# A role with only the first release's GRANTs can't read these tables, and its commands must still work.
+# A role with only the first release's GRANTs can't read the feedback, and its commands must still work.
 
 
 def feedback_on(database: Database, ids: Sequence[int]) -> list[Found]:
@@ -98,9 +100,3 @@ def feedback_of_last_day(database: Database) -> dict[str, int]:
     with contextlib.suppress(NotPermitted):
         return {row["kind"]: row["count"] for row in database.execute(_LAST_DAY)}
     return {}
-
-
-def if_readable(database: Database, addresses: Collection[str]) -> list[Found]:
-    with contextlib.suppress(NotPermitted):
-        return [each for found in of_each(database, addresses).values() for each in found]
-    return []

@@ -12,9 +12,11 @@ _IN_WORDS = {"blocked": "is blocked", "bounce": "has bounced as a bad address", 
 
 
 def stops(suppression: Suppression, category: str | None) -> bool:
-    if suppression["reason"] == "blocked" or not (category := _plain(category)):
-        return bool(suppression["reason"] == "blocked")
-    return suppression["reason"] != "unsubscribed" or _plain(suppression["category"]) in ("", category)
+    if suppression["reason"] == "blocked":
+        return True
+    if not _plain(category):
+        return False
+    return suppression["reason"] != "unsubscribed" or _plain(suppression["category"]) in ("", _plain(category))
 
 
 def in_words(suppression: Suppression) -> str:

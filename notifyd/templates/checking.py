@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from notifyd.mail.content import Content, InvalidMail, RenderingFailed
-from notifyd.templates.files import fallbacks
+from notifyd.mail.naming import fallbacks
 from notifyd.templates.rendering import FILES, Templates
 
 EXAMPLE = "example.json"

@@ -1,10 +1,11 @@
 """Jinja, set up for JSON: a key is never a method, null prints as nothing, and the work is bounded."""
 
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from decimal import Decimal
+from decimal import Decimal, DefaultContext
 from typing import Any
 
 import jinja2
@@ -19,6 +20,11 @@ from notifyd.templates.files import Folder
 MAX_STEPS = 200_000
 MAX_CPU_SECONDS = 2
 MAX_LENGTH = 2_000_000
+
+_TAG = re.compile(r"\{%.*?%\}|\{#.*?#\}")
+_ENDS_IN_A_TAG = re.compile(r"\{%(?![-+ ]*raw\b).*(?<![-+])%\}$")
+# A macro's text is counted again wherever it is printed.
+_MOST_PRINTED = 10 * MAX_LENGTH
 
 
 @dataclass
@@ -51,7 +57,7 @@ def check_length(length: int, limit: int = MAX_LENGTH) -> None:
         raise jinja2.TemplateRuntimeError(f"the result is over the limit of {limit:,} characters")
 
 
-class Null(jinja2.Undefined):
+class Null(jinja2.ChainableUndefined):
     """JSON's null. Python's None would print its name, wherever a filter or `~` makes text of it."""
 
     def __init__(self) -> None:
@@ -86,7 +92,14 @@ class _Missing(jinja2.StrictUndefined):
         return self._fail_with_undefined_error()
 
 
-class _CountingLoops(CodeGenerator):
+class _Compiler(CodeGenerator):
+    def visit_Const(self, node: nodes.Const, frame: Frame) -> None:
+        """The data's numbers are decimals, and a float 0.1 would differ from theirs."""
+        if isinstance(node.value, float):
+            self.write(f"environment.decimal({str(node.value)!r})")
+        else:
+            super().visit_Const(node, frame)
+
     def visit_For(self, node: nodes.For, frame: Frame) -> None:
         node.iter = nodes.Call(nodes.EnvironmentAttribute("counted"), [node.iter], [], None, None, lineno=node.lineno)
         super().visit_For(node, frame)
@@ -95,7 +108,8 @@ class _CountingLoops(CodeGenerator):
 class Engine(SandboxedEnvironment):
     """HTML and text each have one, so that a shared macro is escaped by where it is used and not by its file's name."""
 
-    code_generator_class = _CountingLoops
+    code_generator_class = _Compiler
+    decimal = Decimal
     intercepted_binops = frozenset(["+", "-", "*", "/", "**"])
 
     def __init__(self, folder: Folder, filters: dict[str, Callable[..., Any]], *, is_html: bool) -> None:
@@ -112,6 +126,13 @@ class Engine(SandboxedEnvironment):
         self.filters.update(filters)
         self.tests["none"] = NULL.__eq__
         self.policies["json.dumps_kwargs"] = {"default": lambda value: None if value is NULL else str(value)}
+
+    def preprocess(self, source: str, name: str | None = None, filename: str | None = None) -> str:
+        """A line with nothing but tags leaves no empty line. Any other keeps its end, which trim_blocks would take."""
+        return "\n".join(
+            f"{line[:-2]}+%}}" if _ENDS_IN_A_TAG.search(line) and _TAG.sub("", line).strip() else line
+            for line in source.split("\n")
+        )
 
     def join_path(self, template: str, parent: str) -> str:
         """Layouts and included files have languages too."""
@@ -142,9 +163,10 @@ class Engine(SandboxedEnvironment):
         for repeated, times in ((left, right), (right, left)):
             if operator == "*" and isinstance(repeated, str | list) and isinstance(times, int):
                 check_length(len(repeated) * times)
-        # The data's numbers are decimals, which Python won't mix with a template's 1.19.
-        exact = [Decimal(str(each)) if isinstance(each, float) else each for each in (left, right)]
-        return super().call_binop(context, operator, *exact)
+        left, right = (Decimal(str(each)) if isinstance(each, float) else each for each in (left, right))
+        if operator == "/":  # a third has no exact form, and would get as many digits as the longest sum of money
+            return DefaultContext.divide(left, right)
+        return super().call_binop(context, operator, left, right)
 
     @staticmethod
     def concat(pieces: Iterable[str]) -> str:
@@ -158,7 +180,7 @@ class Engine(SandboxedEnvironment):
 @jinja2.pass_context  # else Jinja would call it while it compiles
 def _printed(_: Context, value: Any) -> Any:
     if isinstance(value, str):
-        # A macro's text is counted again wherever it is printed, hence the room.
         (current := job.get()).printed += len(value)
-        check_length(current.printed // 10)
+        if current.printed > _MOST_PRINTED:
+            check_length(current.printed)
     return "" if value is None else f"{value:f}" if isinstance(value, Decimal) else value

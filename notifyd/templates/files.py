@@ -1,27 +1,13 @@
 """Finding the file for a locale, and reading it again when it changes."""
 
 import os
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jinja2
 from jinja2.loaders import split_template_path
 
-_NAME = re.compile(r"\w[\w .-]{0,99}(/\w[\w .-]{0,99}){0,9}")
-# A POSIX locale may end in an encoding or a modifier, as de_DE.UTF-8 does.
-_LOCALE = re.compile(r"([a-z]{2,3}(?:[-_][a-z0-9]{1,8}){0,6})(?:[.@][\w.@-]{1,30})?", re.ASCII)
-
-
-def is_a_name(text: str) -> bool:
-    return bool(_NAME.fullmatch(text))
-
-
-def fallbacks(locale: str) -> list[str]:
-    """`pt_BR` gives pt-br and pt. What is no locale gives nothing."""
-    found = _LOCALE.fullmatch(locale.strip().lower())
-    parts = re.split("[-_]", found[1]) if found else []
-    return ["-".join(parts[:length]) for length in range(len(parts), 0, -1)]
+from notifyd.mail.naming import is_a_name
 
 
 class Folder(jinja2.BaseLoader):
@@ -36,9 +22,10 @@ class Folder(jinja2.BaseLoader):
             files = os.listdir(self.path.joinpath(*folders))  # noqa: PTH208
         except (FileNotFoundError, NotADirectoryError):
             return {}
+        languages = {each: each.removesuffix(f".{ending}").removeprefix(stem).lstrip(".") for each in files}
         return {
-            each[len(stem) + 1 : -len(ending) - 1].lower().replace("_", "-"): "/".join([*folders, each])
-            for each in files
+            language.lower().replace("_", "-"): "/".join([*folders, each])
+            for each, language in languages.items()
             if each.startswith(f"{stem}.") and each.endswith(f".{ending}")
         }
 

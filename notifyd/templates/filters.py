@@ -1,6 +1,7 @@
 """Numbers, money, times and plurals in the reader's language. No error quotes a value, since errors are logged."""
 
 import datetime as dt
+import re
 from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -8,10 +9,15 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import jinja2
 from babel import dates, numbers
+from jinja2.filters import do_urlize
+from jinja2.nodes import EvalContext
+from markupsafe import Markup
 
 from notifyd.templates.engine import NULL, job
 
 _MOST_DIGITS = 100
+_LONGEST_LINK = 1000
+_WORDS_AND_SPACES = re.compile(r"(\s+)")
 
 
 def number(value: object, digits: int | None = None) -> str:
@@ -38,11 +44,23 @@ def datetime(value: object, tz: str | None = None, format: str = "medium") -> st
 
 
 def plural(value: object, one: str | None = None, other: str | None = None, **more: str) -> str:
-    """The text for the number's plural form in the file's language, with the number in place of #."""
+    """The text for the number's plural form in the file's language, with the number in place of the first #."""
     if other is None:
         raise jinja2.TemplateRuntimeError('plural needs the form "other", as in plural(one="# day", other="# days")')
     text = {"one": one, **more}.get(job.get().language.plural_form(_decimal(value))) or other
-    return text.replace("#", number(value))
+    return text.replace("#", number(value), 1)
+
+
+@jinja2.pass_eval_context
+def urlize(context: EvalContext, value: str, *arguments: Any, **keywords: Any) -> str:
+    """Jinja's own takes quadratic time for a word, so it gets one at a time, and no very long one."""
+    pieces = []
+    for word in _WORDS_AND_SPACES.split(value if isinstance(value, str) else str(value)):
+        may_be_a_link = len(word) <= _LONGEST_LINK and any(each in word for each in ".:")
+        if may_be_a_link:
+            job.get().step()
+        pieces.append(do_urlize(context, word, *arguments, **keywords) if may_be_a_link else word)
+    return (Markup() if context.autoescape else "").join(pieces)
 
 
 def _decimal(value: object) -> Decimal:
@@ -80,4 +98,4 @@ def _as_filter(function: Callable[..., str]) -> Callable[..., Any]:
     return unless_null
 
 
-FILTERS = {each.__name__: _as_filter(each) for each in (number, currency, date, datetime, plural)}
+FILTERS = {each.__name__: _as_filter(each) for each in (number, currency, date, datetime, plural)} | {"urlize": urlize}

@@ -7,6 +7,7 @@ import lxml.html
 from inscriptis.html_engine import Inscriptis
 
 _INLINER = css_inline.CSSInliner(load_remote_stylesheets=False, keep_at_rules=True)
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
 def with_styles_inline(html: str) -> str:
@@ -15,7 +16,7 @@ def with_styles_inline(html: str) -> str:
 
 def as_text(html: str) -> str:
     page = lxml.html.document_fromstring(
-        f"<html>{html}".encode(), lxml.html.HTMLParser(encoding="utf-8", remove_comments=True)
+        f"<html>{_NOT_IN_XML.sub('', html)}".encode(), lxml.html.HTMLParser(encoding="utf-8", remove_comments=True)
     )
     # In mail, tables are for layout, and their columns would be padded out side by side.
     for element in page.iter("table", "tr", "td", "th"):
@@ -27,5 +28,8 @@ def as_text(html: str) -> str:
         address, words = link.get("href", "").strip(), link.text_content().strip()
         if address.removeprefix("mailto:") not in ("", words) and not address.startswith("#"):
             link.tail = f" ( {''.join(address.split())} ){link.tail or ''}"
+    # Inscriptis decodes the text once more, which would take the &times in a link's &timestamp for a sign.
+    for element in page.iter():
+        element.text, element.tail = (each and each.replace("&", "&amp;") for each in (element.text, element.tail))
     lines = (line.strip() for line in Inscriptis(page).get_text().splitlines())
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip() + "\n"

@@ -13,9 +13,10 @@ import jinja2
 from babel import Locale, UnknownLocaleError
 
 from notifyd.mail.content import LONG_NUMBER, Content, InvalidMail, RenderingFailed
+from notifyd.mail.naming import check_template_and_locale, fallbacks
 from notifyd.templates import html
 from notifyd.templates.engine import Engine, Job, check_length, job, with_nulls
-from notifyd.templates.files import Folder, fallbacks, is_a_name
+from notifyd.templates.files import Folder
 from notifyd.templates.filters import FILTERS
 from notifyd.text import excerpt
 
@@ -35,14 +36,11 @@ class Templates:
     def render(self, content: Content, supplied: Mapping[str, Any]) -> dict[str, str]:
         """The columns that the row lacks. Raises RenderingFailed, or InvalidMail if no template could help."""
         name, locale = (content.template or "").strip(), (content.locale or "").strip() or self._usual_locale
-        if not is_a_name(name):
-            raise InvalidMail(f"template: '{excerpt(name, 80)}' is not a name such as reset or orders/shipped")
-        if not fallbacks(locale):
-            raise InvalidMail(f"locale: '{excerpt(locale, 80)}' is not a locale such as de or pt-BR")
+        check_template_and_locale(name, locale)
         variables = _variables(content.data)
         if content.digest_key:  # a digest of one
             variables = variables | {"items": [variables], "count": 1}
-        variables = {**supplied, **variables}
+        variables = with_nulls(dict(supplied)) | variables
 
         own = {column: text for column in FILES if (text := getattr(content, column))}
         wanted = {column: f"{name}/{file}" for column, file in FILES.items() if column not in own}

@@ -72,7 +72,7 @@ class _Pages:
     def search(self) -> str:
         wanted = searching.filter_from(request.args)
         address = whole_address(wanted.text or wanted.recipient)
-        stopped = suppressions.if_readable(self._database, [address]) if address else []
+        stopped = suppressions.of_any(self._database, [address]) if address else []
         page = searching.mails(self._database, wanted, searching.position(request.args))
         start_the_clock(0.1)
         story.add_feedback(self._database, page.rows)

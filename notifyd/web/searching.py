@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -49,15 +49,23 @@ def position(form: MultiDict[str, str]) -> int | None:
 
 def filter_from(form: MultiDict[str, str]) -> Filter:
     texts = {name: field(form, name) for name in TEXT_FIELDS}
+    with _reading("status"):
+        statuses = tuple(Status(each) for each in form.getlist("status") if each)
+    with _reading("since"):
+        since = parse_moment(field(form, "since"))
+    with _reading("until"):
+        until = parse_moment(field(form, "until"), days_later=1)
+    with _reading("metadata"):
+        metadata = (parse_pair(pair),) if (pair := field(form, "metadata")) else ()
+    return Filter(statuses=statuses, since=since, until=until, metadata=metadata, text=field(form, "q"), **texts)  # type: ignore[arg-type]
+
+
+@contextlib.contextmanager
+def _reading(name: str) -> Iterator[None]:
     try:
-        name = "status"
-        statuses = tuple(Status(each) for each in form.getlist(name) if each)
-        since = parse_moment(field(form, name := "since"))
-        until = parse_moment(field(form, name := "until"), days_later=1)
-        metadata = (parse_pair(pair),) if (pair := field(form, name := "metadata")) else ()
+        yield
     except ValueError as error:
         raise BadField(f"{name}: {error}") from None
-    return Filter(statuses=statuses, since=since, until=until, metadata=metadata, text=field(form, "q"), **texts)  # type: ignore[arg-type]
 
 
 def mails(database: Database, wanted: Filter, before: int | None) -> Page:

@@ -11,6 +11,8 @@ from tests.support.relay import DROP, KEEP_AND_DROP
 from tests.support.site import ROOT
 from tests.support.waiting import Gate, until
 
+DAEMONS_SESSIONS = "datname = current_database() AND application_name = 'notifyd'"
+
 at_least_or_at_most_once = pytest.mark.parametrize("resend", [True, False], ids=["at least once", "at most once"])
 
 
@@ -85,7 +87,7 @@ def test_killed_after_the_dot(site, relay, gate, moment, resend):
             until(lambda: relay.mails)
         daemon.kill()
         gate.open()
-        site.let_time_pass(0.2)
+        until(lambda: not site.value(f"SELECT count(*) FROM pg_stat_activity WHERE {DAEMONS_SESSIONS}"))
     successor = site.start()
 
     row = site.finished(row_id)

@@ -58,8 +58,9 @@ def test_crashed_in_mid_drain_for_longer_than_a_lease(own_postgres, relay, gate)
     addresses = site.insert_many(1000)
     gate.wait_for(6)
     server.crash()
+    leases_end = time.monotonic() + site.settings.processor.lease
     gate.open()
-    time.sleep(4)  # the outage itself
+    until(lambda: time.monotonic() > leases_end and all(each.events("database_down") for each in daemons))
     server.start()
     reconnect(site)
 
@@ -88,10 +89,10 @@ def test_after_an_outage_the_owner_gets_a_lease_in_which_to_record(site, relay, 
         other.wait_for("database_down")
         other_route.start()
         other.wait_for("database_up")
-        site.let_time_pass(0.6)
+        site.finished(site.insert("bo@example.com"))  # so it has had a run, in which it could have taken over
         proxy.start()
         owner.wait_for("message_sent")
-    assert (site.finished(row_id).uncertain_attempts, len(relay.mails)) == (0, 1)
+    assert (site.finished(row_id).uncertain_attempts, relay.received()["ana@example.com"]) == (0, 1)
 
 
 def test_silent_on_the_wire(site, relay, gate, proxy):

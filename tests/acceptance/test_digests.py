@@ -67,10 +67,17 @@ def test_it_goes_when_the_first_row_is_due_with_the_strongest_wishes(site, relay
 def test_rows_that_differ_or_cannot_be_joined_go_alone(site, relay):
     site.configure(routes={"bulk": {"host": "127.0.0.1", "port": relay.port, "security": "none"}})
     differences = [{}, {"recipient": "bo@example.com"}, {"cc": "bo@example.com"}, {"sender": "cy@example.com"}]
-    differences += [{"digest_key": "other"}, {"route": "bulk"}, {"category": "news"}, {"locale": "de"}]
+    differences += [
+        {"digest_key": "other"},
+        {"route": "bulk"},
+        {"category": "news"},
+        {"locale": "de"},
+        {"reply_to": "di@example.com"},
+    ]
     unjoinable = [{"raw": b"Subject: Raw\n\nHi"}, {"body_html": "<p>Hi"}, {"body_text": "x " * 60_000}]
     unjoinable += [{"attachments": [{"filename": "a", "content_base64": ""}]}, {"digest_key": ""}]
     unjoinable += [LISTED | {"body_text": "Own", "data": {"n": 1}}, LISTED | {"data": {"n": "x", "pad": "x" * 50_000}}]
+    unjoinable += [LISTED | {"data": {"n": "x", "pad": "a\n" * 19_000}}]
     for columns in differences + 2 * unjoinable:
         site.insert(**{"digest_key": "k"} | columns)
     own_time = site.insert(digest_key="k", body_html="<p>Later", send_after=LATER)

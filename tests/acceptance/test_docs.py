@@ -213,10 +213,12 @@ def test_the_recipe_for_learning_of_failures(site, url_of):
     site.sql(grant)
     site.insert()
     failed = site.insert("nobody", metadata={"order": 7})
+    merged = [site.insert("nobody", digest_key="k", metadata={"order": order}) for order in (8, 9)]
     with psycopg.connect(url_of("app"), autocommit=True) as connection:
         connection.execute(table)
         site.run_once()
-        assert [(row[0], row[1], row[3]) for row in connection.execute(poll)] == [(failed, "rejected", {"order": 7})]
+        told = sorted((row[0], row[1], row[3]["order"]) for row in connection.execute(poll))
+        assert told[:3] == [(failed, "rejected", 7), (merged[0], "rejected", 8), (merged[1], "rejected", 9)]
         assert connection.execute(poll).fetchall() == []
 
 

@@ -68,6 +68,8 @@ def test_afterwards_a_dump_has_nothing_of_the_person(site, relay, postgres):
     site.insert(ada, raw=b"To: Okafor\n\nPrivate", idempotency_key="welcome-ada@straße.example")
     site.insert(ada, digest_key="Okafor", **secret), site.insert(ada, digest_key="Okafor", **secret)
     unrelated = [site.insert("nada@straße.example"), site.insert("cy@example.com", reply_to=ada)]
+    site.insert("di@example.com", sender=ada, raw=f"From: {ada}\n\nHi".encode())
+    nadas = site.insert("nada@straße.example", cc=ada, idempotency_key="for-nada@xn--strae-oqa.example")
     site.run_once()
     site.sql(
         "SELECT notifyd.report(%s, 'ada@xn--strae-oqa.example', 'bounced', true, 'Okafor left')", site.row(1).message_id
@@ -93,6 +95,7 @@ def test_afterwards_a_dump_has_nothing_of_the_person(site, relay, postgres):
     assert (row.recipient, row.idempotency_key) == ('"Bo" <bo@example.com>', "invoice-7")
     assert row.recipient_status["bo@example.com"] == before[shared - 1].recipient_status["bo@example.com"]
     assert [site.row(each).body_text for each in unrelated] == ["It works."] * 2
+    assert site.row(nadas).idempotency_key == "for-nada@xn--strae-oqa.example"
     assert "body was purged" in site.cli("retry", waiting, expect=1).stderr
 
     site.run_once()

@@ -53,7 +53,8 @@ def test_a_bounce_counts_once_and_suppresses(site, when):
     else:
         site.configure(janitor={"body_retention": 0} if when == "purged" else {})
         row = sent(site, "Ana <Ana@example.com>")
-    logs = [site.cli("feedback", input=bounce(row.message_id)).stderr for _ in range(2)]
+    forwarded = bounce(row.message_id).replace("Final-", "Original-Recipient: rfc822; alias@example.com\nFinal-")
+    logs = [site.cli("feedback", input=each).stderr for each in (forwarded, bounce(row.message_id))]
     assert ["feedback_received" in each for each in logs] == [True, False]
     assert recorded(site) == [(row.id, "Ana@example.com", "bounced", "5.1.1")]
     assert site.row(row.id).status == "done"

@@ -160,7 +160,8 @@ def test_with_the_database_away(site, serve):
 @pytest.mark.parametrize("form", ["columns", "raw"])
 def test_in_a_browser_under_a_prefix_text_stays_text_and_a_mail_is_caged(site, relay, serve, browser, authority, form):
     outside = f"http://127.0.0.1:{relay.port}"
-    body = f"""{HOSTILE}<meta http-equiv="refresh" content="0; url={outside}"><link rel="preconnect" href="{outside}">
+    body = f"""<html dir="rtl">\x0b{HOSTILE}
+        <meta http-equiv="refresh" content="0; url={outside}"><link rel="preconnect" href="{outside}">
         <style>@import "{outside}/a.css"; p {{ background: url({outside}/b) }}</style><iframe src="{outside}"></iframe>
         <p>Grüße <img id="logo" src="cid:logo"><img src="{outside}/c" onerror="document.title = 'ran'"></p>
         <form action="{outside}"><button>Send</button></form><a href="{outside}/reset">Reset</a>"""
@@ -200,6 +201,7 @@ def test_in_a_browser_under_a_prefix_text_stays_text_and_a_mail_is_caged(site, r
             page.get_by_role("link", name="bold").press("Enter")
         mail = page.frames[1]
         assert ("Grüße" in mail.inner_text("body"), mail.evaluate("logo.naturalWidth")) == (True, 1)
+        assert mail.evaluate("document.dir") == "rtl"
         mail.click("button")
         with page.expect_download() as download:
             page.get_by_role("link", name="Übel.html").click()

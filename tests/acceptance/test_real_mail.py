@@ -2,6 +2,7 @@
 
 import base64
 import re
+import subprocess
 from pathlib import Path
 
 import dkim
@@ -130,15 +131,26 @@ def test_dkim_signs_by_sender_domain_and_covers_the_unsubscribe_headers(site, re
     site.insert(**cases.EVERYTHING)
     site.insert(raw=b"From: a@news.example.com\nSubject: Raw\n\n.\nHi")
     site.insert(sender="a@notexample.com.example")
+    site.configure(unsubscribe={"url": "https://example.com/u"})
+    site.insert(category="news")
     site.run_once()
 
     def verifies(data):
         return dkim.verify(data, dnsfunc=lambda name, timeout: records[name])
 
-    signed, raw, other = relay.mails
+    signed, raw, other, with_link = relay.mails
+    assert (verifies(with_link.data), verifies(with_link.data.replace(b"/u/", b"/v/"))) == (True, False)
     assert (verifies(signed.data), verifies(raw.data), other.message["DKIM-Signature"]) == (True, True, None)
     assert not verifies(signed.data.replace(b"unsubscribe?token=0", b"unsubscribe?token=1"))
     assert not verifies(signed.data.replace(b"One-Click", b"Two-Clicks"))
+
+
+def test_a_short_rsa_key_still_signs_with_a_warning(site, relay):
+    subprocess.run(["openssl", "genrsa", "-out", site.directory / "dkim.pem", "768"], check=True)
+    site.configure(dkim=[{"domain": "example.com", "selector": "one", "private_key_file": "dkim.pem"}])
+    site.insert()
+    assert "WARNING: the RSA key has 768 bits" in site.cli("check").stdout
+    assert (site.run_once()[0]["event"], relay.mails[0].data[:15]) == ("dkim_key_weak", b"DKIM-Signature:")
 
 
 def test_a_bad_recipient_costs_the_others_nothing(site, relay):

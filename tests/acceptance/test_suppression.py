@@ -34,6 +34,7 @@ def test_what_each_reason_stops_and_that_only_a_block_stops_essential_mail(site,
 
 def test_however_either_side_writes_the_address(site, relay):
     forms = ["Jörg <jörg@straße.example>", " JÖRG@xn--strae-oqa.example\n"]
+    forms += ["mailto:jörg@straße.example", "jörg@straße.example (Jörg)\xa0"]
     for number, (listed, written) in enumerate(itertools.product(forms, forms)):
         suppress(site, listed, str(number))
         site.insert(written, category=str(number))

@@ -99,7 +99,7 @@ def test_in_a_browser_with_the_keyboard_and_no_script(site, link, browser):
         page.get_by_role("heading", name="You are unsubscribed").wait_for()
         assert len(listed(site)) == 1
         page.keyboard.press("Tab"), page.keyboard.press("Enter")
-        page.get_by_role("heading", name="You are subscribed again").wait_for()
+        page.get_by_role("heading", name="That is undone").wait_for()
     assert (listed(site), site.count("feedback")) == ([], 0)
 
 

@@ -150,6 +150,8 @@ def test_the_releases_grants_settings_and_clients_work_unchanged(site, release, 
     if granted == "before the upgrade":  # the daemon's role gets the new tables too
         site.configure(smtp={"limits": ["100 messages/d"]})
         site.cli("pause"), site.cli("resume")
+    site.sql("INSERT INTO notifyd.suppressions (address, reason) VALUES ('eve@example.com', 'blocked')")
+    site.insert("eve@example.com")
     site.cli("cancel", site.insert())
     site.cli("retry", "--status", "cancelled")
     site.run_once()

@@ -154,6 +154,14 @@ def test_uuids_dates_and_decimals_in_json(site):
     assert row.metadata == [row.idempotency_key, "2026-03-01", "2026-03-01T08:00:00+00:00", "12345678901234567890.10"]
 
 
+def test_in_data_a_decimal_is_an_exact_number_and_an_empty_key_is_none_even_in_a_pipeline(site):
+    with psycopg.connect(site.url) as connection, connection.pipeline():
+        data = {"price": Decimal("12345678901234567890.10"), "text": '"1"'}
+        ids = [notifyd.enqueue(connection, recipient="a@example.com", data=data, idempotency_key="") for _ in range(2)]
+    assert ids == [1, 2]
+    assert site.value("SELECT data::text FROM notifyd.queue") == r'{"text": "\"1\"", "price": 12345678901234567890.10}'
+
+
 def test_under_repeatable_read_a_key_that_is_newer_than_the_snapshot_is_a_serialization_failure(site):
     with psycopg.connect(site.url) as connection:
         connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
@@ -236,6 +244,7 @@ def test_an_older_style_message_with_an_envelope_of_its_own(send):
         ({"send_after": datetime.fromisoformat("2030-01-01")}, notifyd.InvalidMail, "needs a time zone"),
         ({"idempotency_key": "k" * 2001}, notifyd.InvalidMail, "over the limit"),
         ({"raw": b"Subject: a\n\nb", "body_text": "b"}, notifyd.InvalidMail, "body_text would not be sent"),
+        ({"template": "../x"}, notifyd.InvalidMail, "template: '../x' is not a name"),
         ({"subject": 5}, TypeError, "subject: can't be of type int"),
         ({"attachments": [notifyd.Attachment("a", "text")]}, TypeError, "content must be bytes"),
         ({"body": "Hello"}, TypeError, "unknown keyword 'body'"),

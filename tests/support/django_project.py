@@ -41,7 +41,7 @@ with transaction.atomic():
     try:
         connection.cursor().execute("SELECT 1 / 0")
     except django.db.Error:
-        log.exception("In a broken transaction")
+        log.exception("In a broken transaction\\0")
     transaction.set_rollback(True)
 
 async def view():
@@ -73,7 +73,7 @@ def run_in_django(url, program, settings, *, python=sys.executable, cwd=ROOT):
 
 
 def assert_everyday_use_arrived(site, relay, complaints):
-    subjects = ["Urgent", "[Django] ERROR: In a broken transaction", "From async code", "Awaited"]
+    subjects = ["Urgent", "[Django] ERROR: In a broken transaction\\x00", "From async code", "Awaited"]
     assert [(row.subject, row.status) for row in site.rows()] == [(each, "done") for each in subjects]
     assert sorted(mail.message["Subject"] for mail in relay.mails) == sorted(subjects)
     [complaint] = complaints.splitlines()

@@ -46,13 +46,14 @@ def test_the_defaults(load):
 
 def test_the_example_loads_and_so_does_every_line_that_it_comments_out(load, tmp_path):
     plain = load_settings(ROOT / "config.example.toml")
-    for name in ("smtp-password", "oauth-client-secret", "oauth-refresh-token"):
+    for name in ("smtp-password", "oauth-client-secret", "oauth-refresh-token", "imap-password"):
         (tmp_path / name).write_text("secret\n")
+    (tmp_path / "templates").mkdir()
     ca = trustme.CA(key_type=trustme.KeyType.RSA)
     ca.private_key_pem.write_to_path(tmp_path / "dkim.pem")
     ca.cert_pem.write_to_path(tmp_path / "relay-ca.pem")
     text = re.sub(r"(?m)^# (?=\w+ = |\[)", "", (ROOT / "config.example.toml").read_text()).replace("/etc/notifyd/", "")
-    full = load(text.replace("password_file", "# password_file"))
+    full = load(text.replace('password_file = "smtp', '# password_file = "smtp'))
     assert (full.processor, full.retry, full.log) == (plain.processor, plain.retry, plain.log)
     assert (full.smtp.rate_limit, full.smtp.oauth2.refresh_token.get_secret_value()) == (0.5, "secret")
     assert [relay.name for relay in full.smtp.relays] == ["smtp.example.com:587", "backup.example.com:587"]

@@ -63,6 +63,10 @@ def test_a_path_in_a_row_reads_nothing(render, column, value):
             "x True [null] [null]",
         ),
         ("{{ a }} {{ a * 1.5 }} {{ b }}", '{"a": 0.10, "b": 0.00000001}', "0.10 0.150 0.00000001"),
+        ("{{ a >= 0.1 }} {{ (1 / 3)|round(2) }} {{ (a / 3)|string|length }}", '{"a": 0.1}', "True 0.33 31"),
+        ("{% if user.name %}x{% endif %}[{{ user.name }}]", {"user": None}, "[]"),
+        ("A {% if a %}b{% endif %}\n  {% if a %}\nC\n{% endif %}\nD", {"a": 1}, "A b\nC\nD"),
+        ('{{ 2|plural(other="# on " ~ t) }}', {"t": "C#"}, "2 on C#"),
     ],
 )
 def test_json_reads_as_json(text, source, data, expected):
@@ -152,9 +156,18 @@ def test_each_file_falls_back_by_itself(render):
         "end.txt": "bye",
         "end.pt.txt": "tchau",
     }
-    assert list(render(files, locale="pt_br").values()) == ["Olá", "br tchau"]
+    assert list(render(files, locale="pt_br").values()) == ["Olá", "br tchau\n"]
     assert list(render(files, locale="pt-PT").values()) == ["Olá", "any"]
     assert list(render(files, locale="de").values()) == ["Hello", "any"]
+
+
+def test_urlize_escapes_and_passes_over_a_very_long_word(render):
+    long_word = f"a.{')' * 20_000}a)"
+    mail = render({"t/body.html": "{{ t|urlize }}"}, {"t": f"<b> www.example.com {long_word}"})
+    assert (
+        mail["body_html"]
+        == f'&lt;b&gt; <a href="https://www.example.com" rel="noopener">www.example.com</a> {long_word}'
+    )
 
 
 def test_what_the_row_sets_itself_wins(render):
@@ -166,10 +179,10 @@ def test_styles_are_inlined_and_the_text_keeps_its_links(render, relay):
     page = f"""<link rel="stylesheet" href="http://127.0.0.1:{relay.port}/a.css"><title>Title</title>
         <style>p {{ color: red }} @media (max-width: 400px) {{ p {{ color: blue }} }}</style>
         <table><tr><td>
-        <p>Grüße, <a href="{{{{ url }}}}">reset it</a>.</p><p><a href="x:y">x:y</a></p></td></tr></table>"""
-    mail = render({"t/body.html": page}, {"url": "https://example.com/?a=1&b=2"})
+        <p>Grüße,\x1b <a href="{{{{ url }}}}">reset it</a>.</p><p><a href="x:y">x:y</a></p></td></tr></table>"""
+    mail = render({"t/body.html": page}, {"url": "https://example.com/?a=1&timestamp=2"})
     assert ('<p style="color: red;">' in mail["body_html"], "@media" in mail["body_html"]) == (True, True)
-    assert mail["body_text"] == "Grüße, reset it ( https://example.com/?a=1&b=2 ).\n\nx:y\n"
+    assert mail["body_text"] == "Grüße, reset it ( https://example.com/?a=1&timestamp=2 ).\n\nx:y\n"
     assert relay.connections == 0
 
 
