@@ -37,7 +37,7 @@ floors: .venv/installed-dev build/node_modules/pg  ## the suite, with the oldest
 	build/floors/bin/pip install --quiet --constraint build/floors/pins.txt --editable '.[dev]'
 	build/floors/bin/pytest -q --numprocesses 4 --dist worksteal $(ARGS)
 
-chaos: .venv/installed-dev  ## 20,000 mails through every kind of fault
+chaos: .venv/installed-dev  ## every kind of fault; ARGS="--mails 200000 --faults 304" is the long run
 	@scripts/need postgresql
 	$(BIN)/python -m tests.chaos $(ARGS)
 

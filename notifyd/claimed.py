@@ -9,6 +9,9 @@ from notifyd.rows import Row
 
 Columns = dict[str, Any]
 
+HUGE = 4_000_000
+"""From this size on, a row is handled so as to spare memory."""
+
 
 class Pick(Enum):
     """Which due rows to claim. All but the first pick a probe: an untried row if there is one, else any."""

@@ -305,6 +305,36 @@ BEGIN
     RETURN value::text;
 END $$;
 
+CREATE OR REPLACE FUNCTION notifyd.write_states(changes json, ids bigint[])
+RETURNS TABLE (place integer, new_version text) LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN QUERY
+    UPDATE notifyd.queue SET
+        status = new.status, retries_left = new.retries_left, uncertain_attempts = new.uncertain_attempts,
+        attempts = new.attempts, recipient_status = new.recipient_status, last_error = new.last_error,
+        message_id = new.message_id, date_header = new.date_header, tries_spent = new.tries_spent,
+        abandoned_claims = new.abandoned_claims, claim = new.claim, hand_over = new.hand_over,
+        subject = coalesce(new.rendering ->> 'subject', subject),
+        body_text = coalesce(new.rendering ->> 'body_text', body_text),
+        body_html = coalesce(new.rendering ->> 'body_html', body_html),
+        handed_over_at = CASE WHEN new.hands_over THEN now() ELSE handed_over_at END,
+        next_try_at = CASE WHEN new.wait > 0 THEN now() + make_interval(secs => new.wait) ELSE next_try_at END,
+        finished_at = CASE WHEN new.status <> 'incomplete' THEN coalesce(finished_at, now()) END
+    FROM json_to_recordset(changes) AS new (
+        position integer, id bigint, version text, status text, retries_left integer, uncertain_attempts integer,
+        attempts jsonb, recipient_status jsonb, last_error text, message_id text, date_header text,
+        tries_spent integer, abandoned_claims integer, claim uuid, hand_over jsonb, hands_over boolean, wait float,
+        rendering jsonb
+    )
+    WHERE queue.id = ANY(ARRAY(
+            SELECT id FROM notifyd.queue WHERE id = ANY(ids) FOR NO KEY UPDATE SKIP LOCKED
+        ))
+        AND queue.id = new.id AND queue.xmin::text = new.version
+        AND (new.hands_over AND expires_at <= now()) IS NOT TRUE
+    RETURNING new.position, queue.xmin::text;
+END $$;
+
 CREATE OR REPLACE FUNCTION notifyd.free_key() RETURNS trigger
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -531,7 +561,7 @@ END $$;
 CREATE OR REPLACE TRIGGER forget_feedback AFTER DELETE ON notifyd.audit REFERENCING OLD TABLE AS deleted
     FOR EACH STATEMENT EXECUTE FUNCTION notifyd.forget_feedback();
 
-GRANT EXECUTE ON FUNCTION notifyd.json_text, notifyd.bare_address, notifyd.anybody_is_blocked, notifyd.suppressions_of TO PUBLIC;
+GRANT EXECUTE ON FUNCTION notifyd.write_states, notifyd.json_text, notifyd.bare_address, notifyd.anybody_is_blocked, notifyd.suppressions_of TO PUBLIC;
 GRANT SELECT ON notifyd.pauses, notifyd.daemons TO PUBLIC;
 REVOKE ALL ON FUNCTION notifyd.free_key, notifyd.refuse_older_claim, notifyd.refuse_older_archiving, notifyd.forget_feedback, notifyd.suppress, notifyd.set_subscribed, notifyd.reported_mail, notifyd.record_feedback, notifyd.report FROM PUBLIC;
 DO $$
@@ -563,7 +593,7 @@ BEGIN
     LOOP
         EXECUTE 'GRANT SELECT ON ' || pg_get_serial_sequence('notifyd.queue', 'id') || ' TO ' || given.grantee;
     END LOOP;
-    FOREACH name IN ARRAY ARRAY['free_key', 'refuse_older_claim', 'refuse_older_archiving', 'forget_feedback', 'suppress', 'set_subscribed', 'reported_mail', 'record_feedback', 'report', 'json_text', 'bare_address', 'anybody_is_blocked', 'suppressions_of'] LOOP
+    FOREACH name IN ARRAY ARRAY['free_key', 'refuse_older_claim', 'refuse_older_archiving', 'forget_feedback', 'suppress', 'set_subscribed', 'reported_mail', 'record_feedback', 'report', 'write_states', 'json_text', 'bare_address', 'anybody_is_blocked', 'suppressions_of'] LOOP
         EXECUTE 'ALTER FUNCTION notifyd.' || name || ' OWNER TO ' || owner::text;
     END LOOP;
 END $$;

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import random
 import re
 import signal
@@ -18,7 +19,6 @@ from tests.support.site import Site
 from tests.support.waiting import until
 
 LEASE = 2
-WAVE = 400
 MISHAPS = {
     "MAIL": ["421 4.7.0 Closing", DROP],
     "RCPT": ["451 4.3.0 Try later", "452 4.5.3 Too many recipients"],
@@ -33,6 +33,7 @@ class Chaos:
         self.chance = random.Random(seed)
         self.owed, self.items, self.cancelled = set(), set(), set()
         self.refusal = None
+        self.is_slow = False
         self.mishaps = 0
         relay.script = self.answer
         self.daemons = [site.start() for _ in range(3)]
@@ -40,24 +41,30 @@ class Chaos:
     def answer(self, step):
         if step.stage == "RCPT" and step.argument.startswith("unknown"):
             return "550 5.1.1 No such user"
-        if step.stage == "MAIL" and self.refusal:
-            return self.refusal
+        if step.stage == "dot" and step.mail.recipients[0].startswith("poison"):
+            return "554 zorp"
+        if (refusal := self.refusal) and step.stage == refusal[0]:
+            return refusal[1]
+        if step.stage == "dot" and self.is_slow:
+            time.sleep(1.5)
         if step.stage in MISHAPS and random.random() < 0.002:
             self.mishaps += 1
             return random.choice(MISHAPS[step.stage])
         return None
 
     def insert(self, numbers):
-        """A tenth of the mails go at most once, a seventh have three recipients, and a third have a key.
+        """A tenth of the mails go at most once, a seventh have three recipients, a third have a key, and a fifth
+        take the route that has limits.
 
         Beside every fourth there is an item for a digest.
         """
         self.site.sql(
             """
-            INSERT INTO notifyd.queue (recipient, cc, subject, body_text, resend_if_uncertain, idempotency_key)
+            INSERT INTO notifyd.queue (recipient, cc, subject, body_text, resend_if_uncertain, idempotency_key, route)
             SELECT format('user%%s@example.com', n),
                 CASE WHEN n %% 7 = 0 THEN format('cc%%s@example.com, unknown@example.com', n) END,
-                'Hello', 'It works.', n %% 10 > 0, CASE WHEN n %% 3 = 0 THEN n::text END
+                'Hello', 'It works.', n %% 10 > 0, CASE WHEN n %% 3 = 0 THEN n::text END,
+                CASE WHEN n %% 5 = 1 THEN 'bulk' END
             FROM unnest(%s::int[]) AS n ON CONFLICT DO NOTHING
             """,
             numbers,
@@ -110,10 +117,40 @@ class Chaos:
         self.outlast_a_lease()
         self.relay.start()
 
-    def exhaust_the_quota(self):
-        self.refusal = self.chance.choice(["454 Throttling failure", "550 5.4.5 Daily sending quota exceeded"])
+    def refuse_everything(self, stage, *replies):
+        self.refusal = stage, self.chance.choice(replies)
         self.outlast_a_lease()
         self.refusal = None
+
+    def exhaust_the_quota(self):
+        self.refuse_everything("MAIL", "454 Throttling failure", "550 5.4.5 Daily sending quota exceeded")
+
+    def refuse_every_recipient(self):
+        self.refuse_everything("RCPT", "550 5.1.1 No such user", "550 zorp", "554 5.7.1 Zugriff verweigert", DROP)
+
+    def refuse_every_mail_at_the_dot(self):
+        self.refuse_everything("dot", "554 zorp", "550 5.7.1 Limite atteinte", "451 zorp")
+
+    def answer_dots_slowly(self):
+        self.is_slow = True
+        self.outlast_a_lease()
+        self.is_slow = False
+
+    def queue_bad_rows(self):
+        self.site.sql(
+            "INSERT INTO notifyd.queue (recipient, retries_left)"
+            " SELECT CASE WHEN n <= 3 THEN 'poison' ELSE 'unknown' END || n || '@example.com', 3"
+            " FROM generate_series(1, 20) AS n"
+        )
+
+    def pause_and_resume(self):
+        which = self.chance.choice([[], ["--route", "bulk"], ["--route", "default"]])
+        self.site.cli("pause", *which)
+        self.outlast_a_lease()
+        self.site.cli("resume", *which)
+
+    def reload_a_daemon(self):
+        self.chance.choice(self.daemons).send(signal.SIGHUP)
 
     def cancel_claimed_rows(self):
         cancelled = self.site.sql(
@@ -132,18 +169,20 @@ class Chaos:
         with self.site.transaction("SELECT FROM notifyd.queue WHERE claim IS NOT NULL FOR UPDATE SKIP LOCKED"):
             self.outlast_a_lease()
 
-    def run(self, mails):
+    def run(self, mails, waves):
         """Each wave of mail meets one fault in mid-drain. Returns how often each was used."""
         faults = [
             *[self.kill_a_daemon] * 4,
             *(self.restart_a_daemon, self.freeze_a_daemon, self.crash_the_database, self.silence_the_database),
             *(self.stop_the_relay, self.exhaust_the_quota, self.cancel_claimed_rows, self.lock_claimed_rows),
-            self.cancel_digest_items,
+            *(self.refuse_every_recipient, self.refuse_every_mail_at_the_dot, self.answer_dots_slowly),
+            *(self.queue_bad_rows, self.pause_and_resume, self.reload_a_daemon, self.cancel_digest_items),
         ]
-        used, to_come = Counter(), []
-        for first in range(0, mails, WAVE):
-            wave = list(range(first, min(first + WAVE, mails)))
-            goal = len(self.relay.mails) + self.chance.randrange(len(wave) // 2 + 1)
+        used, to_come, size = Counter(), [], math.ceil(mails / waves)
+        for first in range(0, mails, size):
+            wave = list(range(first, min(first + size, mails)))
+            # In mid-drain, and with no more than a few waves still waiting.
+            goal = max(len(self.relay.mails) + self.chance.randrange(len(wave) // 2 + 1), int(0.95 * first) - 3 * size)
             self.insert(wave + [n for n in range(max(0, first - 60), first) if n % 3 == 0])
             until(lambda goal=goal: len(self.relay.mails) >= goal, timeout=120)
             to_come = to_come or self.chance.sample(faults, len(faults))
@@ -163,10 +202,16 @@ class Chaos:
         row_of = {address: row for row in rows for address in (row.recipient, (row.cc or "").partition(",")[0])}
 
         seen = Counter(dict.fromkeys(["duplicated", "never sent: cancelled", "never sent: at most once, uncertain"], 0))
-        broken = Counter(dict.fromkeys(["lost", "unmarked", "repeated against the row's wish", "misreported"], 0))
+        broken = Counter(
+            dict.fromkeys(
+                ["lost", "unmarked", "good mail rejected", "repeated against the row's wish", "misreported"], 0
+            )
+        )
         for address in self.owed:
             if not (row := row_of.get(address)):
                 broken["lost"] += 1
+            elif row.recipient_status.get(address, {}).get("status") == "rejected" or row.status == "rejected":
+                broken["good mail rejected"] += 1
             elif copies[address]:
                 extra = copies[address] - 1
                 seen["duplicated"] += extra
@@ -182,6 +227,10 @@ class Chaos:
                 broken["lost"] += 1
         self.judge_digests(rows, seen, broken)
         seen["rows marked in uncertain_attempts"] = sum(row.uncertain_attempts > 0 for row in rows)
+        broken["good mail rejected"] += sum(
+            row.status == "rejected" and row.recipient.startswith("reader") for row in rows
+        )
+        broken["good addresses suppressed"] = self.site.count("suppressions", "address !~ '^unknown'")
         broken["tracebacks in the logs"] = sum(each.log.read_text().count('"traceback"') for each in self.site.daemons)
         return seen, broken
 
@@ -209,6 +258,7 @@ class Chaos:
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("--mails", type=int, default=20_000)
+    parser.add_argument("--faults", type=int, default=57)
     parser.add_argument("--seed", type=int, default=0, help="for the order of the faults")
     arguments = parser.parse_args()
 
@@ -223,9 +273,14 @@ def main():
             processor={"interval": "2s", "lease": LEASE},
             retry={"base_delay": "200ms", "max_delay": "2s"},
             janitor={"interval": "1s"},
+            routes={
+                "bulk": {"host": "127.0.0.1", "port": relay.port, "security": "none", "limits": ["100 messages/s"]}
+            },
         )
         chaos = Chaos(site, postgres, proxy, relay, arguments.seed)
-        faults = chaos.run(arguments.mails) + Counter({"refuse or drop an SMTP command": chaos.mishaps})
+        faults = chaos.run(arguments.mails, arguments.faults) + Counter(
+            {"refuse or drop an SMTP command": chaos.mishaps}
+        )
         seen, broken = chaos.judge()
 
     print(f"{arguments.mails:,} mails to {len(chaos.owed):,} addresses in {time.monotonic() - began:.0f} s")

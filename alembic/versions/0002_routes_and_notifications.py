@@ -36,7 +36,7 @@ NEW_TABLES = {
 }
 TRIGGER_FUNCTIONS = ["free_key", "refuse_older_claim", "refuse_older_archiving", "forget_feedback"]
 DAEMON_FUNCTIONS = ["suppress", "set_subscribed", "reported_mail", "record_feedback", "report"]
-PUBLIC_FUNCTIONS = ["json_text", "bare_address", "anybody_is_blocked", "suppressions_of"]
+PUBLIC_FUNCTIONS = ["write_states", "json_text", "bare_address", "anybody_is_blocked", "suppressions_of"]
 
 ADD_COLUMNS = ", ".join(f"ADD COLUMN IF NOT EXISTS {name} {kind}" for name, kind in NEW_COLUMNS.items())
 
@@ -126,6 +126,40 @@ BEGIN
         RETURN '"long number"';
     END IF;
     RETURN value::text;
+END $$;
+"""
+
+# Every mail passes this twice. A function keeps its plan, which saves a third of the time, also behind a pooler.
+# SKIP LOCKED: a row that the application has locked misses this write instead of holding up the others.
+WRITE_STATES = """
+CREATE OR REPLACE FUNCTION notifyd.write_states(changes json, ids bigint[])
+RETURNS TABLE (place integer, new_version text) LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN QUERY
+    UPDATE notifyd.queue SET
+        status = new.status, retries_left = new.retries_left, uncertain_attempts = new.uncertain_attempts,
+        attempts = new.attempts, recipient_status = new.recipient_status, last_error = new.last_error,
+        message_id = new.message_id, date_header = new.date_header, tries_spent = new.tries_spent,
+        abandoned_claims = new.abandoned_claims, claim = new.claim, hand_over = new.hand_over,
+        subject = coalesce(new.rendering ->> 'subject', subject),
+        body_text = coalesce(new.rendering ->> 'body_text', body_text),
+        body_html = coalesce(new.rendering ->> 'body_html', body_html),
+        handed_over_at = CASE WHEN new.hands_over THEN now() ELSE handed_over_at END,
+        next_try_at = CASE WHEN new.wait > 0 THEN now() + make_interval(secs => new.wait) ELSE next_try_at END,
+        finished_at = CASE WHEN new.status <> 'incomplete' THEN coalesce(finished_at, now()) END
+    FROM json_to_recordset(changes) AS new (
+        position integer, id bigint, version text, status text, retries_left integer, uncertain_attempts integer,
+        attempts jsonb, recipient_status jsonb, last_error text, message_id text, date_header text,
+        tries_spent integer, abandoned_claims integer, claim uuid, hand_over jsonb, hands_over boolean, wait float,
+        rendering jsonb
+    )
+    WHERE queue.id = ANY(ARRAY(
+            SELECT id FROM notifyd.queue WHERE id = ANY(ids) FOR NO KEY UPDATE SKIP LOCKED
+        ))
+        AND queue.id = new.id AND queue.xmin::text = new.version
+        AND (new.hands_over AND expires_at <= now()) IS NOT TRUE
+    RETURNING new.position, queue.xmin::text;
 END $$;
 """
 
@@ -437,7 +471,7 @@ UNFINISHED_INDEXES = """
 
 def upgrade() -> None:
     op.execute(lock_politely("notifyd.messages, notifyd.leases, notifyd.outages", "ACCESS EXCLUSIVE"))
-    for statements in (TABLES, READING, FREE_KEY, STOP_OLDER_DAEMONS, SUPPRESSING, FEEDBACK, GRANTS):
+    for statements in (TABLES, READING, WRITE_STATES, FREE_KEY, STOP_OLDER_DAEMONS, SUPPRESSING, FEEDBACK, GRANTS):
         op.execute(statements)
     # CONCURRENTLY waits for every older transaction in the database, which a new site need not do.
     if context.is_offline_mode() or op.get_bind().scalar(text(TABLES_ARE_SMALL)):

@@ -1,5 +1,6 @@
 """How a row names its template and its locale. Neither can be a path out of the templates' folder."""
 
+import functools
 import re
 
 from notifyd.mail.content import InvalidMail
@@ -13,7 +14,7 @@ _LOCALE = re.compile(r"([a-z]{2,3}(?:[-_][a-z0-9]{1,8}){0,6})(?:[.@][\w.@-]{1,30
 def check_template_and_locale(template: str, locale: str | None) -> None:
     if not is_a_name(template.strip()):
         raise InvalidMail(f"template: '{excerpt(template, 80)}' is not a name such as reset or orders/shipped")
-    if locale and locale.strip() and not fallbacks(locale):
+    if locale and locale.strip() and not _LOCALE.fullmatch(locale.strip().lower()):
         raise InvalidMail(f"locale: '{excerpt(locale, 80)}' is not a locale such as de or pt-BR")
 
 
@@ -21,8 +22,9 @@ def is_a_name(text: str) -> bool:
     return bool(_NAME.fullmatch(text))
 
 
-def fallbacks(locale: str) -> list[str]:
+@functools.lru_cache(maxsize=500)
+def fallbacks(locale: str) -> tuple[str, ...]:
     """`pt_BR` gives pt-br and pt. What is no locale gives nothing."""
     found = _LOCALE.fullmatch(locale.strip().lower())
     parts = re.split("[-_]", found[1]) if found else []
-    return ["-".join(parts[:length]) for length in range(len(parts), 0, -1)]
+    return tuple("-".join(parts[:length]) for length in range(len(parts), 0, -1))

@@ -24,7 +24,7 @@ Screening = Callable[[list[str], str | None], dict[str, str]]
 """From addresses and a category to those who must not get the mail, each with the reason."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Ready:
     claimed: Claimed
     mail: Mail
@@ -81,7 +81,7 @@ class Preparer:
             return Defer()  # which gives it its final status
         self._builder.composer.check_size(claimed.size)
         with contextlib.nullcontext() if claimed.content else self._building_a_large_one:
-            columns = claimed.content or self._claims.load_content(row)  # None if the row has changed meanwhile
+            columns = claimed.content or self._claims.load_content(claimed)  # None if the row has changed meanwhile
             return self._ready(claimed, Content(**columns), ascii_only) if columns else Defer()
 
     def _ready(self, claimed: Claimed, content: Content, ascii_only: bool) -> Ready | Refuse:

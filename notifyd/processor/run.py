@@ -18,7 +18,7 @@ from notifyd.processor.connection import Connection
 from notifyd.processor.dispatcher import Dispatcher
 from notifyd.processor.driver import Driver
 from notifyd.processor.history import History
-from notifyd.processor.limits import Allowance
+from notifyd.processor.large import HugeMails
 from notifyd.processor.prepare import Preparer
 from notifyd.processor.presence import Presence
 from notifyd.processor.recorder import Recorder
@@ -29,11 +29,11 @@ from notifyd.processor.writer import Writer
 from notifyd.store import routes
 from notifyd.store.claims import Claims
 from notifyd.store.database import Database
-from notifyd.store.limits import Account
 from notifyd.store.relays import note_outage
 
 if TYPE_CHECKING:
     from notifyd.digests.merger import Merger
+    from notifyd.processor.limits import Allowance
     from notifyd.suppression.screen import Screen
 
 _POLL = 0.25
@@ -207,12 +207,18 @@ class Processor:
             builder, self._claims, lambda addresses, category: self._screen.stopped(addresses, category)
         )
         history = History(self._database, relay.name, relay.route, janitor_interval=settings.janitor.interval)
-        account = Account(self._database, relay.name, relay.settings.limits) if relay.settings.limits else None
+        huge_mails = HugeMails()
         return_path = (settings.mail.return_path or settings.mail.sender).address
         for slot in relay.slots:
             connection = Connection(slot, dialer, history, self._driver, return_path)
-            allowance = Allowance(account, lease=settings.processor.lease) if account else None
-            yield Sender(slot, connection, self._driver, preparer, self._writer, allowance)
+            allowance = self._allowance_for(relay, settings) if relay.settings.limits else None
+            yield Sender(slot, connection, self._driver, preparer, self._writer, huge_mails, allowance)
+
+    def _allowance_for(self, relay: Relay, settings: Settings) -> "Allowance":
+        from notifyd.processor.limits import Allowance
+        from notifyd.store.limits import Account
+
+        return Allowance(Account(self._database, relay.name, relay.settings.limits), lease=settings.processor.lease)
 
     def _start_thread(self, name: str, work: Callable[[], None]) -> threading.Thread:
         def supervised() -> None:

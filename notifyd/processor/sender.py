@@ -3,9 +3,10 @@
 import math
 import time
 from queue import Empty
+from typing import TYPE_CHECKING
 
 from notifyd import pulse
-from notifyd.claimed import Claimed
+from notifyd.claimed import HUGE, Claimed
 from notifyd.log import log
 from notifyd.processor import transitions
 from notifyd.processor.actions import Check, Send
@@ -13,7 +14,7 @@ from notifyd.processor.blame import Transaction
 from notifyd.processor.connection import Connection
 from notifyd.processor.dispatcher import Dispatcher, Result, Unreachable
 from notifyd.processor.driver import Driver
-from notifyd.processor.limits import Allowance
+from notifyd.processor.large import HugeMails
 from notifyd.processor.outcomes import Abandon, Defer, Refuse, Withdraw
 from notifyd.processor.prepare import Preparer, Ready
 from notifyd.processor.relay import Slot
@@ -22,10 +23,15 @@ from notifyd.smtp.dialer import RelayUnavailable
 from notifyd.smtp.faults import Fate, Stage, Verdict
 from notifyd.smtp.session import Session, Verdicts
 
+if TYPE_CHECKING:
+    from notifyd.processor.limits import Allowance
+
 _IDLE_CONNECTION_LIFE = 30
 _LATE_REPLY = 1
 # Giving a follower back costs the connection. So after a late reply, none is taken for this long.
 _NO_FOLLOWERS_FOR = 60
+# A mail that is built ahead waits for two replies, and a pause must not.
+_QUICK_REPLY = 0.2
 
 
 class Sender:
@@ -36,15 +42,20 @@ class Sender:
         driver: Driver,
         preparer: Preparer,
         writer: Writer,
-        allowance: Allowance | None,
+        huge_mails: HugeMails,
+        allowance: "Allowance | None",
     ) -> None:
         self._slot = slot
         self._connection = connection
         self._driver = driver
         self._preparer = preparer
         self._writer = writer
+        self._huge_mails = huge_mails
         self._allowance = allowance
         self._follower: Ready | None = None
+        self._built_ahead: Ready | None = None
+        """The follower's follower. It is built while a reply is on its way, when there is nothing else to do."""
+        self._last_reply_was_quick = False
         self._followers_from = self._dot_sent_at = -math.inf
 
     def run(self) -> None:
@@ -52,7 +63,8 @@ class Sender:
         while work := self._wait_for_work():
             with pulse.working():
                 if isinstance(work, Send):
-                    self._send_all(work.claimed)
+                    with self._huge_mails.room_for(work.claimed) as has_room:
+                        self._send_all(work.claimed) if has_room else self._report(work.claimed, Defer(), -math.inf)
                 else:
                     began = time.monotonic()
                     self._driver.call(Dispatcher.checked, self._slot, self._connection.check(), began)
@@ -84,11 +96,17 @@ class Sender:
     def _send_dot(self, session: Session) -> Verdict:
         self._dot_sent_at = time.monotonic()
         session.send_dot(then=self._follower.envelope if self._follower else None)
+        if self._follower and self._last_reply_was_quick:
+            self._built_ahead = self._built_ahead or self._next_ready()
         if not session.answers_within(_LATE_REPLY):
             self._followers_from = self._dot_sent_at + _NO_FOLLOWERS_FOR
-            self._give_back_follower()
+            self._give_back(self._follower, self._built_ahead)
             self._driver.call(Dispatcher.dot_is_late, self._slot, self._dot_sent_at)
-        return session.read_verdict()
+        verdict = session.read_verdict()
+        self._last_reply_was_quick = verdict.fate is Fate.SENT and time.monotonic() - self._dot_sent_at < _QUICK_REPLY
+        if not self._last_reply_was_quick:
+            self._give_back(self._built_ahead)
+        return verdict
 
     def _wait_for_work(self) -> Send | Check | None:
         inbox = self._driver.inboxes[self._slot]
@@ -114,8 +132,8 @@ class Sender:
                 self._connection.hang_up()
                 self._report(ready.claimed, Abandon(), began)
             if not self._connection.is_open:
-                self._give_back_follower()
-            ready, self._follower, began = self._follower, None, self._dot_sent_at
+                self._give_back(self._follower, self._built_ahead)
+            ready, self._follower, began = self._follower or self._take_built_ahead(), None, self._dot_sent_at
 
     def _send(self, ready: Ready) -> Result:
         session = self._connection.session_for(ready.envelope)
@@ -166,13 +184,23 @@ class Sender:
         A relay that chokes on it may lose this mail's 250, so nothing follows a mail that can't be resent.
         """
         may_follow = session.can_chain and current.row.resend_if_uncertain and time.monotonic() >= self._followers_from
-        if may_follow and not self._follower and (claimed := self._driver.call(Dispatcher.follower, self._slot)):
-            self._follower = self._prepare(claimed)
+        if may_follow and not self._follower and current.size < HUGE:  # whose room others may be waiting for
+            self._follower = self._take_built_ahead() or self._next_ready()
 
-    def _give_back_follower(self) -> None:
-        if self._follower:
-            self._report(self._follower.claimed, Defer(), -math.inf)
-            self._follower = None
+    def _take_built_ahead(self) -> Ready | None:
+        ready, self._built_ahead = self._built_ahead, None
+        return ready
+
+    def _next_ready(self) -> Ready | None:
+        claimed = self._driver.call(Dispatcher.follower, self._slot)
+        return self._prepare(claimed) if claimed else None
+
+    def _give_back(self, *mails: Ready | None) -> None:
+        for ready in filter(None, mails):
+            self._report(ready.claimed, Defer(), -math.inf)
+        self._follower, self._built_ahead = (
+            None if each in mails else each for each in (self._follower, self._built_ahead)
+        )
 
 
 def _may_be_the_connections_age(verdicts: Verdicts) -> bool:

@@ -11,6 +11,7 @@ from notifyd.smtp.wire import ConnectionLost, Wire
 MAX_RECIPIENTS = 50  # a transaction's: Amazon SES takes no more, and refuses the whole mail over it
 MAX_REFUSALS = 8  # since the last accepted mail: from 10 on Postfix pauses before each reply, and at 20 it hangs up
 
+_SLICE = 1 << 20
 _RESET = b"RSET\r\n"
 
 Verdicts = dict[str, Verdict]
@@ -224,7 +225,10 @@ class Session:
     def _send_body(self, data: bytes) -> None:
         self._stage = Stage.BODY
         try:
-            self._wire.write((b"." if data.startswith(b".") else b"") + data.replace(b"\n.", b"\n.."))
+            for start in range(0, len(data), _SLICE):  # so that a large mail isn't copied whole
+                piece = data[start : start + _SLICE]
+                starts_a_line = not start or data[start - 1 : start] == b"\n"
+                self._wire.write(b"." * (starts_a_line and piece.startswith(b".")) + piece.replace(b"\n.", b"\n.."))
         except ConnectionLost:
             if self._wire.readable_within(0):  # it may have said why before hanging up
                 raise _Refused(self._wire.read()) from None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from notifyd.claimed import Claimed, Columns, Pick, Want
+from notifyd.claimed import HUGE, Claimed, Columns, Pick, Want
 from notifyd.log import log
 from notifyd.rows import Row
 from notifyd.store import refusals
@@ -192,10 +192,12 @@ class Claims:
                 return rows
         return []
 
-    def load_content(self, row: Row) -> Columns | None:
+    def load_content(self, claimed: Claimed) -> Columns | None:
         """None if the row has changed since it was claimed."""
-        found = self._database.execute(_LOAD_CONTENT, {"id": row.id, "version": row.version}, slow=True)
-        return dict(found[0]) if found else None
+        values = {"id": claimed.row.id, "version": claimed.row.version}
+        if claimed.size >= HUGE:
+            return self._database.fetch_large(_LOAD_CONTENT, values)
+        return next(iter(self._database.execute(_LOAD_CONTENT, values, slow=True)), None)
 
     def renew(self, claims: Collection[str]) -> None:
         self._database.execute(_RENEW, self._durations | {"claims": list(claims)})

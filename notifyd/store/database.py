@@ -82,6 +82,14 @@ class Database:
                 pass
             return [] if cursor.rownumber is None else cursor.fetchall()
 
+    def fetch_large(self, statement: str, values: Mapping[str, Any]) -> Found | None:
+        """One row. Its connection is not used again, since libpq would keep a buffer of that size."""
+        pulse.beat(waiting_up_to=SLOW_STATEMENT_TIMEOUT)
+        with self.connection(SLOW_STATEMENT_TIMEOUT) as connection:
+            found = connection.cursor(row_factory=dict_row, binary=True).execute(statement, values).fetchone()
+            connection.close()
+        return found
+
     def value(self, statement: str, values: Mapping[str, Any] | None = None, *, slow: bool = False) -> Any:
         """The first column of the first row, or None."""
         rows = self.execute(statement, values, slow=slow)

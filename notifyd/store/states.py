@@ -25,33 +25,11 @@ STATE = f"{_PUBLIC_STATE}, date_header, tries_spent, abandoned_claims, claim::te
 _READ = f"SELECT {STATE} FROM notifyd.queue WHERE id = ANY(%(ids)s::bigint[])"
 _READ_ARCHIVED = f"SELECT {_PUBLIC_STATE}, true AS archived FROM notifyd.audit WHERE id = ANY(%(ids)s::bigint[])"
 
-# SKIP LOCKED: a row that the application has locked misses this write instead of holding up the others.
-# set_config: the commit must be durable even where the application's database is set not to wait for that.
+# The UPDATE is in schema.sql. The commit must be durable even where the database is set not to wait for that.
 _WRITE = """
-    UPDATE notifyd.queue SET
-        status = new.status, retries_left = new.retries_left, uncertain_attempts = new.uncertain_attempts,
-        attempts = new.attempts, recipient_status = new.recipient_status, last_error = new.last_error,
-        message_id = new.message_id, date_header = new.date_header, tries_spent = new.tries_spent,
-        abandoned_claims = new.abandoned_claims, claim = new.claim, hand_over = new.hand_over,
-        subject = coalesce(new.rendering ->> 'subject', subject),
-        body_text = coalesce(new.rendering ->> 'body_text', body_text),
-        body_html = coalesce(new.rendering ->> 'body_html', body_html),
-        handed_over_at = CASE WHEN new.hands_over THEN now() ELSE handed_over_at END,
-        next_try_at = CASE WHEN new.wait > 0 THEN now() + make_interval(secs => new.wait) ELSE next_try_at END,
-        finished_at = CASE WHEN new.status <> 'incomplete' THEN coalesce(finished_at, now()) END
-    FROM json_to_recordset(%(changes)s::json) AS new (
-        position integer, id bigint, version text, status text, retries_left integer, uncertain_attempts integer,
-        attempts jsonb, recipient_status jsonb, last_error text, message_id text, date_header text,
-        tries_spent integer, abandoned_claims integer, claim uuid, hand_over jsonb, hands_over boolean, wait float,
-        rendering jsonb
-    )
-    WHERE queue.id = ANY(ARRAY(
-            SELECT id FROM notifyd.queue WHERE id = ANY(%(ids)s::bigint[]) FOR NO KEY UPDATE SKIP LOCKED
-        ))
-        AND queue.id = new.id AND queue.xmin::text = new.version
-        AND (new.hands_over AND expires_at <= now()) IS NOT TRUE
-    RETURNING new.position, queue.xmin::text AS version,
+    SELECT place AS position, new_version AS version,
         CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
+    FROM notifyd.write_states(%(changes)s::json, %(ids)s::bigint[])
 """
 _WRITE_ARCHIVED = """
     UPDATE notifyd.audit SET

@@ -170,10 +170,7 @@ class Engine(SandboxedEnvironment):
 
     @staticmethod
     def concat(pieces: Iterable[str]) -> str:
-        kept, length = [], 0
-        for piece in pieces:
-            check_length(length := length + len(piece))
-            kept.append(piece)
+        check_length(sum(map(len, kept := list(pieces))))
         return "".join(kept)
 
 

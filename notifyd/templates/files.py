@@ -1,6 +1,7 @@
 """Finding the file for a locale, and reading it again when it changes."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -9,19 +10,33 @@ from jinja2.loaders import split_template_path
 
 from notifyd.mail.naming import is_a_name
 
+Version = tuple[int, int, int]
+
+_SETTLED_NS = 10**9
+
 
 class Folder(jinja2.BaseLoader):
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._listed: dict[str, tuple[Version, dict[str, str]]] = {}
 
     def versions(self, name: str) -> dict[str, str]:
         """The files for a name such as reset/body.html, by language. That name itself has the language ""."""
         *folders, file = split_template_path(name) or [""]
-        stem, _, ending = file.rpartition(".")
-        try:
-            files = os.listdir(self.path.joinpath(*folders))  # noqa: PTH208
-        except (FileNotFoundError, NotADirectoryError):
+        folder = "/".join([str(self.path), *folders])
+        if not (version := _version(folder)):
             return {}
+        if (known := self._listed.get(name)) and known[0] == version:
+            return known[1]
+        found = self._list(folder, folders, file)
+        # A file's time is coarse, so a folder that has only just changed may change again unseen.
+        if time.time_ns() - version[-1] > _SETTLED_NS:
+            self._listed[name] = version, found
+        return found
+
+    def _list(self, folder: str, folders: list[str], file: str) -> dict[str, str]:
+        stem, _, ending = file.rpartition(".")
+        files = os.listdir(folder) if os.path.isdir(folder) else []  # noqa: PTH112, PTH208
         languages = {each: each.removesuffix(f".{ending}").removeprefix(stem).lstrip(".") for each in files}
         return {
             language.lower().replace("_", "-"): "/".join([*folders, each])
@@ -45,10 +60,10 @@ class Folder(jinja2.BaseLoader):
         return sorted(each.as_posix() for each in files if is_a_name(each.as_posix()))
 
 
-def _version(file: Path) -> tuple[int, ...] | None:
+def _version(file: Path | str) -> Version | None:
     """More than the time of change, which a deployment may keep as it was."""
     try:
-        status = file.stat()
+        status = os.stat(file)  # noqa: PTH116
     except (FileNotFoundError, NotADirectoryError):
         return None
     return status.st_ino, status.st_size, status.st_ctime_ns

@@ -11,6 +11,8 @@ import trustme
 from aiosmtpd.controller import Controller
 from cryptography.hazmat.primitives import serialization
 
+from notifyd.claimed import HUGE
+from notifyd.processor.large import MOST_AT_ONCE
 from tests.support import cases
 from tests.support.network import free_port
 
@@ -177,3 +179,17 @@ def test_huge_numbers_in_json_are_refused_without_being_spelt_out(site, column):
     site.sql(f"INSERT INTO notifyd.queue (recipient, {column}) VALUES ('ana@example.com', %s::jsonb)", numbers)
     assert daemon.wait_for("message_rejected")["error"] == f"{column}: has a number of over 100 digits"
     assert peak_kb(daemon) < 150_000
+
+
+def test_few_huge_mails_are_in_hand_at_once_and_small_ones_pass_them(site, relay, gate):
+    site.configure(smtp={"connections": 8})
+    relay.script = lambda step: gate.hold() if step.stage == "dot" and len(step.mail.data) > HUGE else None
+    body = ".\n" * (HUGE // 2)  # a dot at the start of every line, and so of some slices
+    for _ in range(MOST_AT_ONCE + 2):
+        site.insert(body_text=body)
+    site.start()
+    gate.wait_for(MOST_AT_ONCE)
+    assert (site.finished(site.insert()).status, gate.arrivals) == ("done", MOST_AT_ONCE)
+    gate.open()
+    assert {(row.status, row.retries_left) for row in site.drained()} == {("done", 29)}
+    assert relay.mails[-1].data.endswith(b"\r\n\r\n" + body.replace("\n", "\r\n").encode())

@@ -88,9 +88,10 @@ class Postfix(MailServer):
             "mydestination": "",
             "alias_maps": "",
             "default_transport": "error",
-            # It takes mail for this domain, and finds only afterwards that nobody is there.
-            "relay_domains": "elsewhere.example.com",
-            "relay_transport": "error:5.1.1 User unknown",
+            "relay_transport": "error",
+            # It takes mail for this address, and finds only afterwards that nobody is there.
+            "virtual_alias_maps": "inline:{gone@example.com=nobody@example.com}",
+            "virtual_alias_domains": "",
             "virtual_mailbox_domains": "example.com, xn--strae-oqa.example",
             "virtual_mailbox_base": self.directory / "mail",
             "virtual_mailbox_maps": "regexp:{ {!/^nobody@/ inbox/} }",
