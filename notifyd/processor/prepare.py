@@ -24,7 +24,7 @@ Screening = Callable[[list[str], str | None], dict[str, str]]
 """From addresses and a category to those who must not get the mail, each with the reason."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, slots=True)
 class Ready:
     claimed: Claimed
     mail: Mail

@@ -5,25 +5,18 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from notifyd import metrics, pulse
-from notifyd.building import Builder
 from notifyd.config.settings import Settings
 from notifyd.config.values import DAY
-from notifyd.dialing import dialer_for
 from notifyd.log import log
-from notifyd.processor.connection import Connection
+from notifyd.processor.assembly import Assembly
 from notifyd.processor.dispatcher import Dispatcher
 from notifyd.processor.driver import Driver
-from notifyd.processor.history import History
-from notifyd.processor.large import HugeMails
-from notifyd.processor.prepare import Preparer
 from notifyd.processor.presence import Presence
 from notifyd.processor.recorder import Recorder
-from notifyd.processor.relay import Relay
-from notifyd.processor.sender import Sender
 from notifyd.processor.takeover import Takeover
 from notifyd.processor.writer import Writer
 from notifyd.store import routes
@@ -33,8 +26,6 @@ from notifyd.store.relays import note_outage
 
 if TYPE_CHECKING:
     from notifyd.digests.merger import Merger
-    from notifyd.processor.limits import Allowance
-    from notifyd.suppression.screen import Screen
 
 _POLL = 0.25
 """How often a run looks for newly due rows and abandoned claims, when nothing tells it to."""
@@ -74,10 +65,11 @@ class Processor:
         self._driver: Driver = Driver(dispatcher, self._recorder, wake_run=self._wake.set)
 
         self._start_thread("writer", self._writer.run)
+        assembly = Assembly(database, settings, self._claims, self._writer, self._driver)
         self._senders = [
             self._start_thread(f"sender for {relay.name}", sender.run)
             for relay in dispatcher.relays
-            for sender in self._senders_of(relay, settings)
+            for sender in assembly.senders_of(relay)
         ]
 
     def run_once(self) -> Counter[str]:
@@ -184,12 +176,6 @@ class Processor:
 
         return Merger(self._database, max_age=self._max_age, on_merged=self.wake)
 
-    @functools.cached_property
-    def _screen(self) -> "Screen":
-        from notifyd.suppression.screen import Screen
-
-        return Screen(self._database, self._writer.held_rows)
-
     def _active_routes(self) -> list[str]:
         return [] if self._stopping.is_set() else [route for route in self._routes if route not in self.paused_routes]
 
@@ -197,28 +183,6 @@ class Processor:
         paused = routes.paused(self._database)
         self.paused_routes = [route for route in self._routes if paused & {route, routes.EVERY_ROUTE}]
         self._driver.call(Dispatcher.pauses_read, self.paused_routes)
-
-    def _senders_of(self, relay: Relay, settings: Settings) -> Iterator[Sender]:
-        dialer, builder = (
-            dialer_for(relay.settings, self._database),
-            Builder(settings, self._database, relay.settings.headers),
-        )
-        preparer = Preparer(
-            builder, self._claims, lambda addresses, category: self._screen.stopped(addresses, category)
-        )
-        history = History(self._database, relay.name, relay.route, janitor_interval=settings.janitor.interval)
-        huge_mails = HugeMails()
-        return_path = (settings.mail.return_path or settings.mail.sender).address
-        for slot in relay.slots:
-            connection = Connection(slot, dialer, history, self._driver, return_path)
-            allowance = self._allowance_for(relay, settings) if relay.settings.limits else None
-            yield Sender(slot, connection, self._driver, preparer, self._writer, huge_mails, allowance)
-
-    def _allowance_for(self, relay: Relay, settings: Settings) -> "Allowance":
-        from notifyd.processor.limits import Allowance
-        from notifyd.store.limits import Account
-
-        return Allowance(Account(self._database, relay.name, relay.settings.limits), lease=settings.processor.lease)
 
     def _start_thread(self, name: str, work: Callable[[], None]) -> threading.Thread:
         def supervised() -> None:

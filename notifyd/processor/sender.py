@@ -6,7 +6,7 @@ from queue import Empty
 from typing import TYPE_CHECKING
 
 from notifyd import pulse
-from notifyd.claimed import HUGE, Claimed
+from notifyd.claimed import Claimed
 from notifyd.log import log
 from notifyd.processor import transitions
 from notifyd.processor.actions import Check, Send
@@ -14,6 +14,7 @@ from notifyd.processor.blame import Transaction
 from notifyd.processor.connection import Connection
 from notifyd.processor.dispatcher import Dispatcher, Result, Unreachable
 from notifyd.processor.driver import Driver
+from notifyd.processor.followers import Followers
 from notifyd.processor.large import HugeMails
 from notifyd.processor.outcomes import Abandon, Defer, Refuse, Withdraw
 from notifyd.processor.prepare import Preparer, Ready
@@ -28,10 +29,6 @@ if TYPE_CHECKING:
 
 _IDLE_CONNECTION_LIFE = 30
 _LATE_REPLY = 1
-# Giving a follower back costs the connection. So after a late reply, none is taken for this long.
-_NO_FOLLOWERS_FOR = 60
-# A mail that is built ahead waits for two replies, and a pause must not.
-_QUICK_REPLY = 0.2
 
 
 class Sender:
@@ -52,11 +49,8 @@ class Sender:
         self._writer = writer
         self._huge_mails = huge_mails
         self._allowance = allowance
-        self._follower: Ready | None = None
-        self._built_ahead: Ready | None = None
-        """The follower's follower. It is built while a reply is on its way, when there is nothing else to do."""
-        self._last_reply_was_quick = False
-        self._followers_from = self._dot_sent_at = -math.inf
+        self._followers = Followers(self._next_ready, self._give_back)
+        self._dot_sent_at = -math.inf
 
     def run(self) -> None:
         """The thread's work, until it is told to stop."""
@@ -64,7 +58,10 @@ class Sender:
             with pulse.working():
                 if isinstance(work, Send):
                     with self._huge_mails.room_for(work.claimed) as has_room:
-                        self._send_all(work.claimed) if has_room else self._report(work.claimed, Defer(), -math.inf)
+                        if has_room:
+                            self._send_all(work.claimed)
+                        else:
+                            self._give_back(work.claimed)
                 else:
                     began = time.monotonic()
                     self._driver.call(Dispatcher.checked, self._slot, self._connection.check(), began)
@@ -80,8 +77,8 @@ class Sender:
         accepted = [address for address in envelope.recipients if address not in refusals]
         if not accepted:
             return refusals
-        if not refusals:  # else a control question follows the dot
-            self._take_follower(session, claimed)
+        if session.can_chain and not refusals:  # after a refusal, a control question follows the dot
+            self._followers.choose(claimed)
 
         # 3. Commit the hand-over. Without that there is no dot, and hanging up discards the mail.
         mark = transitions.handed_over(claimed.row, self._slot.relay.name, mail.stamp, ready.everyone, accepted)
@@ -95,17 +92,13 @@ class Sender:
 
     def _send_dot(self, session: Session) -> Verdict:
         self._dot_sent_at = time.monotonic()
-        session.send_dot(then=self._follower.envelope if self._follower else None)
-        if self._follower and self._last_reply_was_quick:
-            self._built_ahead = self._built_ahead or self._next_ready()
+        session.send_dot(then=self._followers.envelope)
+        self._followers.build_ahead()
         if not session.answers_within(_LATE_REPLY):
-            self._followers_from = self._dot_sent_at + _NO_FOLLOWERS_FOR
-            self._give_back(self._follower, self._built_ahead)
+            self._followers.reply_is_late()
             self._driver.call(Dispatcher.dot_is_late, self._slot, self._dot_sent_at)
         verdict = session.read_verdict()
-        self._last_reply_was_quick = verdict.fate is Fate.SENT and time.monotonic() - self._dot_sent_at < _QUICK_REPLY
-        if not self._last_reply_was_quick:
-            self._give_back(self._built_ahead)
+        self._followers.reply_came(after=time.monotonic() - self._dot_sent_at, is_acceptance=verdict.fate is Fate.SENT)
         return verdict
 
     def _wait_for_work(self) -> Send | Check | None:
@@ -132,8 +125,8 @@ class Sender:
                 self._connection.hang_up()
                 self._report(ready.claimed, Abandon(), began)
             if not self._connection.is_open:
-                self._give_back(self._follower, self._built_ahead)
-            ready, self._follower, began = self._follower or self._take_built_ahead(), None, self._dot_sent_at
+                self._followers.give_back_all()
+            ready, began = self._followers.pop(), self._dot_sent_at
 
     def _send(self, ready: Ready) -> Result:
         session = self._connection.session_for(ready.envelope)
@@ -178,29 +171,12 @@ class Sender:
         if self._allowance:
             self._allowance.settle(result)
 
-    def _take_follower(self, session: Session, current: Claimed) -> None:
-        """The next envelope can share a round trip with this dot.
-
-        A relay that chokes on it may lose this mail's 250, so nothing follows a mail that can't be resent.
-        """
-        may_follow = session.can_chain and current.row.resend_if_uncertain and time.monotonic() >= self._followers_from
-        if may_follow and not self._follower and current.size < HUGE:  # whose room others may be waiting for
-            self._follower = self._take_built_ahead() or self._next_ready()
-
-    def _take_built_ahead(self) -> Ready | None:
-        ready, self._built_ahead = self._built_ahead, None
-        return ready
-
     def _next_ready(self) -> Ready | None:
         claimed = self._driver.call(Dispatcher.follower, self._slot)
         return self._prepare(claimed) if claimed else None
 
-    def _give_back(self, *mails: Ready | None) -> None:
-        for ready in filter(None, mails):
-            self._report(ready.claimed, Defer(), -math.inf)
-        self._follower, self._built_ahead = (
-            None if each in mails else each for each in (self._follower, self._built_ahead)
-        )
+    def _give_back(self, claimed: Claimed) -> None:
+        self._report(claimed, Defer(), -math.inf)
 
 
 def _may_be_the_connections_age(verdicts: Verdicts) -> bool:

@@ -31,6 +31,21 @@ def test_the_wheel_migrates_and_delivers_outside_the_checkout(empty_site, relay,
     assert (len(relay.mails), empty_site.count("audit")) == (1, 1)
 
 
+def test_the_daemon_sends_with_every_addition_deleted_and_loads_none_of_their_libraries(site, relay, tmp_path):
+    additions = ["templates", "digests", "suppression", "feedback", "web", "erasing", "demo"]
+    shutil.copytree(ROOT / "notifyd", tmp_path / "notifyd")
+    for name in additions:
+        shutil.rmtree(tmp_path / "notifyd" / name)
+    relay.on("RCPT", "550 5.1.1 No such user", to="bo@example.com")
+    site.insert(), site.insert("bo@example.com")
+    command = [sys.executable, "-X", "importtime", "-m", "notifyd", "run", "--once", "--config", site.config]
+    said = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("| ")[2].strip() for line in said.splitlines()}
+    libraries = {"jinja2", "babel", "lxml", "css_inline", "flask", "imapclient", "cryptography", "sqlalchemy"}
+    assert ("psycopg" in imported, imported & libraries) == (True, set())
+    assert [row.status for row in site.rows()] == ["done", "rejected"]
+
+
 def test_the_client_is_whole_without_the_rest_of_the_package(empty_site, tmp_path):
     [sdist] = SdistBuilder(str(ROOT / "client")).build(directory=str(tmp_path))
     shutil.unpack_archive(sdist, tmp_path / "source")
