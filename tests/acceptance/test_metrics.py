@@ -28,6 +28,8 @@ def scrape(get):
 
 def test_the_metrics_follow_the_daemon(site, relay, get):
     site.insert(), site.insert("nobody"), site.insert(send_after="2100-01-01")
+    closed = {"host": "127.0.0.1", "port": free_port(), "username": "a", "password": "b"}
+    site.configure(feedback={"imap": closed})
     daemon = site.start()
     until(lambda: scrape(get)["notifyd_messages_total done"] == scrape(get)["notifyd_messages_total rejected"] == 1)
     relay.stop()
@@ -35,7 +37,12 @@ def test_the_metrics_follow_the_daemon(site, relay, get):
     daemon.wait_for("relay_down")
     until(lambda: scrape(get)["notifyd_job_last_success_timestamp_seconds janitor"])
 
+    until(lambda: scrape(get)["notifyd_job_last_success_timestamp_seconds feedback"])
+    site.sql("SELECT notifyd.report(%s, 'ana@example.com', 'bounced')", site.row(1).message_id)
+
     metrics = scrape(get)
+    assert metrics[f"notifyd_mailbox_up a@127.0.0.1:{closed['port']}/INBOX"] == 0
+    assert (metrics["notifyd_feedback_last_day bounced"], metrics["notifyd_feedback_last_day complained"]) == (1, 0)
     assert metrics["notifyd_queue_depth due"] + metrics["notifyd_queue_depth in_flight"] == 1
     assert (metrics["notifyd_queue_depth waiting"], metrics["notifyd_send_latency_seconds_count"]) == (1, 1)
     assert metrics["notifyd_oldest_due_age_seconds"] >= 3600
@@ -43,7 +50,7 @@ def test_the_metrics_follow_the_daemon(site, relay, get):
     assert 0 <= time.time() - metrics["notifyd_job_last_success_timestamp_seconds processor"] < 180
     assert get("/healthz") == "ok\n"
     alerted_on = set(re.findall(r"notifyd_\w+", (ROOT / "deploy/alerts.yml").read_text()))
-    assert alerted_on - {"notifyd_mailbox_up"} <= {name.split()[0] for name in metrics}
+    assert alerted_on <= {name.split()[0] for name in metrics}
 
 
 def test_the_endpoint_answers_without_the_database(site, get):

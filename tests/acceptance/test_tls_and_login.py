@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl
 import pytest
 
 from notifyd.smtp.dialer import Dialer
+from tests.support import dovecot
 from tests.support.relay import CHALLENGE
 from tests.support.waiting import until
 
@@ -213,6 +214,13 @@ def test_a_token_server_that_refuses_is_the_relays_fault(site, relay, tokens):
     tokens.answer = {}
     until(lambda: relay.mails)
     assert site.finished(row_id).retries_left == 29
+
+
+def test_the_bounce_mailbox_takes_a_token_too(site, tokens, authority):
+    tokens.answer = {"access_token": dovecot.PASSWORD}
+    with dovecot.Dovecot(authority) as server:
+        site.configure(feedback={"imap": server.imap() | {"password": None, "oauth2": tokens.oauth2}})
+        assert "logged in, and the folder has 0 mails" in site.cli("check").stdout
 
 
 def test_a_long_token_goes_in_a_second_step(site, relay, tokens):

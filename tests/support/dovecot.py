@@ -60,6 +60,7 @@ class Dovecot(contextlib.ExitStack):
             default_internal_group = {group}
             default_login_user = {"dovenull" if os.geteuid() == 0 else user}
             first_valid_uid = 1
+            auth_mechanisms = plain xoauth2
             auth_failure_delay = 0
             ssl_cert = <{here}/server.pem
             ssl_key = <{here}/server.pem
