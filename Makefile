@@ -33,9 +33,10 @@ generate: .venv/installed-dev  ## after a change to the models or the migrations
 
 floors: .venv/installed-dev build/node_modules/pg  ## the suite, with the oldest libraries that pyproject.toml allows
 	$(PYTHON) -m venv build/floors
-	sed -n '/^dependencies/,/^]/s/ *"\([a-z-]*\).*>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > build/floors/pins.txt
+	sed -n '/^dependencies/,/^]/s/ *"\([a-z0-9-]*\).*>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > build/floors/pins.txt
 	build/floors/bin/pip install --quiet --constraint build/floors/pins.txt --editable '.[dev]'
-	build/floors/bin/pytest -q --numprocesses 4 --dist worksteal $(ARGS)
+	@# The upgrade tests run the last release, which needs newer libraries.
+	build/floors/bin/pytest -q --numprocesses 4 --dist worksteal --ignore tests/acceptance/test_upgrade.py $(ARGS)
 
 chaos: .venv/installed-dev  ## every kind of fault; ARGS="--mails 200000 --faults 304" is the long run
 	@scripts/need postgresql
