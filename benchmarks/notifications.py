@@ -21,7 +21,7 @@ _SUPPRESSIONS = f"""
 """
 _PAGES = (
     *("", "search", "search?q=user7@example.com", "search?q=no+such+words", "search?q=48213", "search?status=expired"),
-    *("search?template=none", "mail/-7", "suppressions", "suppressions?q=gone7@example.com", "suppressions?q=nobody"),
+    *("search?template=none", "mail/7", "suppressions", "suppressions?q=gone7@example.com", "suppressions?q=nobody"),
 )
 
 
@@ -75,14 +75,14 @@ def suppressions(postgres: ThrowawayPostgres) -> Results:
             notifyd.database.execute("TRUNCATE notifyd.queue")
             return result
 
-        rates = [(rate("'news'"), rate("NULL")) for _ in range(7)]
+        rates = [(rate("'news'"), rate("NULL")) for _ in range(5)]
     ratio = median(checked / unchecked for checked, unchecked in rates)
     yield "rate of mail that is checked against 1,000,000 suppressions", f"{ratio:.0%} of mail that needs no check"
 
 
 def pages(postgres: ThrowawayPostgres) -> Results:
     with Sink() as sink, Notifyd(postgres, sink) as notifyd:
-        notifyd.insert(MILLION, table="audit", id="-1 - n", **SENT, **SEARCHABLE)
+        notifyd.insert(MILLION, table="audit", id="n + 1", **SENT, **SEARCHABLE)
         notifyd.database.execute(_SUPPRESSIONS)
         notifyd.database.execute("VACUUM ANALYZE")
         notifyd.settle()
