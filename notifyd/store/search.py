@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -61,8 +62,7 @@ def newest(database: Database, wanted: Filter, limit: int) -> list[Report]:
         as_json = select(func.to_json(found.table_valued()).label("brief")).order_by(found.c.id.desc())
         return [with_json_parsed(row["brief"], "metadata") for row in _run(database, as_json)]
 
-    is_indexed = whole_address(wanted.recipient) or whole_address(wanted.text) or wanted.id_or_key
-    if not (is_indexed or wanted.key or wanted.message_id or wanted.metadata):
+    if not is_indexed(wanted):
         return among(_MESSAGES, _where(_MESSAGES, wanted))
     # The planner can't tell a frequent value from a rare one. A frequent one fills the list from the newest rows;
     # for a rare one, OFFSET 0 keeps it to the index.
@@ -75,7 +75,13 @@ def newest(database: Database, wanted: Filter, limit: int) -> list[Report]:
     )
     if len(found := among(recent, _where(recent, wanted))) == limit:
         return found
-    return among(select(_MESSAGES.c.id).where(_where(_MESSAGES, wanted)).offset(0).subquery(), true())
+    by_index = select(_MESSAGES.c.id).where(_where(_MESSAGES, replace(wanted, ids=None))).offset(0).subquery()
+    return among(by_index, _where(by_index, Filter(ids=wanted.ids)))
+
+
+def is_indexed(wanted: Filter) -> bool:
+    by_address = whole_address(wanted.recipient) or whole_address(wanted.text)
+    return bool(by_address or wanted.id_or_key or wanted.key or wanted.message_id or wanted.metadata)
 
 
 def matching(database: Database, wanted: Filter, *, scheduled: bool) -> list[int]:

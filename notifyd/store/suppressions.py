@@ -43,13 +43,15 @@ _LAST_DAY = "SELECT kind, count(*) FROM notifyd.feedback WHERE created_at > now(
 
 def of_each(database: Database, addresses: Collection[str]) -> dict[str, list[Found]]:
     """The addresses are as they go on the wire."""
-    meant: dict[str, list[Found]] = {spelling: [] for address in addresses for spelling in spellings(address)}
+    meant: dict[str, list[str]] = {}
+    for address in addresses:
+        for spelling in spellings(address):
+            meant.setdefault(spelling, []).append(address)
+    by_address: dict[str, list[Found]] = {address: [] for address in addresses}
     for found in database.execute(_OF_EACH, {"spellings": "\n".join(meant)}):
-        meant[found.pop("spelling")].append(found)
-    return {
-        address: list({each["id"]: each for spelling in spellings(address) for each in meant[spelling]}.values())
-        for address in addresses
-    }
+        for address in meant[found.pop("spelling")]:
+            by_address[address] += [found] * (found not in by_address[address])
+    return by_address
 
 
 def of_any(database: Database, addresses: Collection[str]) -> list[Found]:

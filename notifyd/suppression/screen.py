@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -25,16 +24,18 @@ class Screen:
         self._database = database
         self._held_rows = held_rows
         self._lock = threading.Lock()
-        self._known: dict[str, list[Found]] = {}
-        self._known_at = -math.inf
+        self._known: dict[str, tuple[float, list[Found]]] = {}
+        """For each address, when it was looked up, and what was found."""
 
     def stopped(self, addresses: list[str], category: str | None) -> dict[str, str]:
         """Those who must not get this mail, each with the reason. Raises DatabaseError."""
         with self._lock:
-            if (now := time.monotonic()) - self._known_at > _FRESH_FOR or not self._known.keys() >= set(addresses):
-                self._known = suppressions.of_each(self._database, {*addresses, *self._to_come()})
-                self._known_at = now
-            found = [(address, each) for address in addresses for each in self._known[address]]
+            now = time.monotonic()
+            if any(address not in self._known or now - self._known[address][0] > _FRESH_FOR for address in addresses):
+                self._known = {address: each for address, each in self._known.items() if now - each[0] <= _FRESH_FOR}
+                answers = suppressions.of_each(self._database, {*addresses, *self._to_come()} - self._known.keys())
+                self._known |= {address: (now, found) for address, found in answers.items()}
+            found = [(address, each) for address in addresses for each in self._known[address][1]]
         return {address: rules.in_words(each) for address, each in found if rules.stops(each, category)}
 
     def _to_come(self) -> Iterator[str]:
@@ -47,6 +48,6 @@ class Screen:
                     yield from addresses
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=512)
 def _addresses(recipient: str | None, cc: str | None, bcc: str | None) -> list[str]:
     return columns.recipients(Content(recipient, cc, bcc)).addresses()

@@ -75,14 +75,21 @@ def mails(database: Database, wanted: Filter, before: int | None) -> Page:
         with contextlib.suppress(TimedOut):
             exact = search.newest(database, replace(wanted, text=None, id_or_key=wanted.text), PAGE_ROWS)
     ids = reports.id_range(database, "messages")
-    page = in_windows(ids, before, lambda window, limit: search.newest(database, replace(wanted, ids=window), limit))
+    page = in_windows(
+        ids,
+        before,
+        lambda window, limit: search.newest(database, replace(wanted, ids=window), limit),
+        width=ids.stop - ids.start if search.is_indexed(wanted) else _FIRST_WINDOW,
+    )
     return page._replace(rows=list({row["id"]: row for row in exact + page.rows}.values()))
 
 
-def in_windows(ids: range, before: int | None, find: Callable[[range, int], list[Report]]) -> Page:
+def in_windows(
+    ids: range, before: int | None, find: Callable[[range, int], list[Report]], *, width: int = _FIRST_WINDOW
+) -> Page:
     """Asks for one range of ids after another, so that there is a place to go on from when the time is up."""
     rows: list[Report] = []
-    end, width = ids.stop if before is None else min(before, ids.stop), _FIRST_WINDOW
+    end = ids.stop if before is None else min(before, ids.stop)
     while end > ids.start:
         window, began = range(max(end - width, ids.start), end), time.monotonic()
         try:
