@@ -160,7 +160,8 @@ def test_thawed_before_its_hand_over_a_daemon_sends_nothing(site, relay, gate):
     gate.open()
     frozen.send(signal.SIGCONT)
     assert frozen.stop() == 0
-    assert (len(relay.mails), site.row(row_id)) == (1, result)
+    # Either daemon's first janitor run may come after the row has finished.
+    assert (len(relay.mails), site.row(row_id)._replace(archived_at=None)) == (1, result._replace(archived_at=None))
 
 
 def test_thawed_after_its_hand_over_a_daemon_overwrites_no_newer_result(site, relay, gate):
