@@ -48,7 +48,7 @@ interop: .venv/installed-dev  ## real mail servers, and the client in clean envi
 	@scripts/need-from-conda python3.13 python=3.13 build/python
 	PATH="$$PATH:$(CURDIR)/build/mailpit/bin:$(CURDIR)/build/python/bin:/usr/sbin" $(BIN)/pytest -q tests/interop $(ARGS)
 
-bench: .venv/installed-dev build/peers/installed  ## notifyd against its targets and its peers
+bench: .venv/installed-dev build/peers/installed  ## notifyd alone, and beside its peers
 	@scripts/need postgresql
 	$(BIN)/python -m benchmarks $(ARGS)
 

@@ -1,1 +1,1 @@
-"""notifyd against its targets and its peers. docs/performance.md has the method and the figures."""
+"""notifyd alone, and beside its peers. docs/performance.md has the method and the figures."""

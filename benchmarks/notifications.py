@@ -3,13 +3,12 @@
 import time
 import urllib.request
 from base64 import b64encode
-from statistics import median
 
 from sqlalchemy import NullPool, create_engine
 
 from benchmarks import workload
 from benchmarks.operations import BACKLOG, seconds_to_send_one
-from benchmarks.scale import MILLION, SEARCHABLE, SENT, Results
+from benchmarks.scale import MILLION, SEARCHABLE, SENT, Results, share_of_the_plain_rate
 from benchmarks.sink import Sink
 from benchmarks.systems import Notifyd, peak_megabytes
 from notifyd import enqueue_many
@@ -59,25 +58,12 @@ def digests(postgres: ThrowawayPostgres) -> Results:
 
 
 def suppressions(postgres: ThrowawayPostgres) -> Results:
-    mails = 3000
-    with Sink() as sink, Notifyd(postgres, sink) as notifyd:
+    def suppress_a_million(notifyd: Notifyd) -> None:
         notifyd.database.execute(_SUPPRESSIONS)
         notifyd.database.execute("VACUUM ANALYZE notifyd.suppressions")
 
-        def rate(category: str) -> float:
-            before = len(sink.arrivals)
-            notifyd.fill(mails, category=category)
-            notifyd.settle()
-            with notifyd.running():
-                result = sink.rate(mails, after=before)
-                while notifyd.value("SELECT count(*) FROM notifyd.queue WHERE status = 'incomplete'"):
-                    time.sleep(0.05)
-            notifyd.database.execute("TRUNCATE notifyd.queue")
-            return result
-
-        rates = [(rate("'news'"), rate("NULL")) for _ in range(5)]
-    ratio = median(checked / unchecked for checked, unchecked in rates)
-    yield "rate of mail that is checked against 1,000,000 suppressions", f"{ratio:.0%} of mail that needs no check"
+    share = share_of_the_plain_rate(postgres, suppress_a_million, category="'news'")
+    yield "rate of mail that is checked against 1,000,000 suppressions", share
 
 
 def pages(postgres: ThrowawayPostgres) -> Results:

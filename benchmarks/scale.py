@@ -6,6 +6,7 @@ import random
 import signal
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from statistics import median, quantiles
 
 from benchmarks.comparison import ROUND_TRIP, RUNS
@@ -14,7 +15,8 @@ from benchmarks.systems import Notifyd, cpu_seconds, peak_megabytes
 from notifyd.demo.postgres import ThrowawayPostgres
 
 MILLION = 1_000_000
-SAMPLE = 5000
+
+_TURNS, _MAILS_IN_A_TURN = 15, 1000
 
 Results = Iterator[tuple[str, str]]
 
@@ -32,6 +34,12 @@ _BALLAST = {
     "1,000,000 due on another route": {"route": "'bulk'", "priority": "1"},
     "30,000 not yet due, each at its own priority": {"priority": "n", "send_after": "now() + interval '1 day'"},
     "1,000,000 finished": SENT,
+}
+_LINES = "repeat(repeat('x', 79) || chr(10), 250000)"
+_HUGE = {
+    "body_text": _LINES,
+    "raw": f"convert_to('Subject: Hi' || chr(10) || chr(10) || {_LINES}, 'UTF8')",
+    "attachments": "jsonb_build_array(jsonb_build_object('filename', 'a', 'content_base64', repeat('x', 20000000)))",
 }
 
 
@@ -68,29 +76,37 @@ def urgent(postgres: ThrowawayPostgres) -> Results:
 
 
 def large_queues(postgres: ThrowawayPostgres) -> Results:
+    def add(notifyd: Notifyd, rows: int, columns: dict[str, str]) -> None:
+        notifyd.insert(rows, **columns)
+
     for name, ballast in _BALLAST.items():
         rows = int(name.split()[0].replace(",", ""))
-        with _held_daemon(postgres, 0, ballast) as on_small, _held_daemon(postgres, rows, ballast) as on_large:
-            # In turns, so that a slow spell of the machine falls on both.
-            runs = [(on_small(), on_large()) for _ in range(RUNS)]
-        small, large = map(median, zip(*runs, strict=True))
-        yield f"rate with {name}", f"{large / small:.0%} ({large:,.0f} against {small:,.0f})"
+        yield f"rate with {name}", share_of_the_plain_rate(postgres, partial(add, rows=rows, columns=ballast))
+
+
+def share_of_the_plain_rate(postgres: ThrowawayPostgres, burden: Callable[[Notifyd], object], **columns: str) -> str:
+    """Two daemons take short turns, so that a slow spell of the machine falls on both."""
+    with _held_daemon(postgres, lambda _: None) as plain, _held_daemon(postgres, burden, **columns) as burdened:
+        low, middle, high = quantiles(burdened() / plain() for _ in range(_TURNS))
+    return f"{middle:.0%} (quartiles {low:.0%} and {high:.0%})"
 
 
 @contextlib.contextmanager
-def _held_daemon(postgres: ThrowawayPostgres, rows: int, ballast: dict[str, str]) -> Iterator[Callable[[], float]]:
+def _held_daemon(
+    postgres: ThrowawayPostgres, burden: Callable[[Notifyd], object], **columns: str
+) -> Iterator[Callable[[], float]]:
     """Gives a function that lets it run for a while and returns the rate. Its janitor has been, so stays away."""
     with Sink() as sink, Notifyd(postgres, sink) as notifyd, notifyd.idle() as daemon:
 
         def rate() -> float:
             daemon.send_signal(signal.SIGCONT)
-            result = sink.rate(SAMPLE, after=len(sink.arrivals) + 100)
+            result = sink.rate(_MAILS_IN_A_TURN, after=len(sink.arrivals) + 200)
             daemon.send_signal(signal.SIGSTOP)
             return result
 
         daemon.send_signal(signal.SIGSTOP)
-        notifyd.insert(rows, **ballast)
-        notifyd.fill((RUNS + 1) * SAMPLE)
+        burden(notifyd)
+        notifyd.fill(2 * _TURNS * _MAILS_IN_A_TURN, **columns)
         notifyd.settle()
         yield rate
 
@@ -148,14 +164,13 @@ def memory(postgres: ThrowawayPostgres) -> Results:
             for mails in (10_000, 100_000):
                 sink.wait_for(mails)
                 yield f"peak memory after {mails:,} mails", f"{peak_megabytes(daemon):.0f} MB"
-    for connections in (2, 8):
+    for column, content in _HUGE.items():
         with Sink() as sink, Notifyd(postgres, sink) as notifyd:
-            notifyd.environment["NOTIFYD_SMTP__CONNECTIONS"] = str(connections)
-            notifyd.insert(1, body_text="repeat(repeat('x', 79) || chr(10), 250000)")
-            notifyd.insert(199, body_text="(SELECT body_text FROM notifyd.queue WHERE id = 1)")
+            notifyd.insert(1, **{column: content})
+            notifyd.insert(199, **{column: f"(SELECT {column} FROM notifyd.queue WHERE id = 1)"})
             with notifyd.running() as daemon:
                 sink.wait_for(200)
-                yield f"peak memory, 200 rows of 20 MB, {connections} connections", f"{peak_megabytes(daemon):.0f} MB"
+                yield f"peak memory, 200 rows with 20 MB in {column}", f"{peak_megabytes(daemon):.0f} MB"
 
 
 def signing(postgres: ThrowawayPostgres) -> Results:
@@ -184,7 +199,7 @@ def idle(postgres: ThrowawayPostgres) -> Results:
     with Sink() as sink, Notifyd(postgres, sink) as notifyd, notifyd.idle() as daemon:
         before = cpu_seconds(daemon)
         time.sleep(seconds)
-        yield "idle, share of a core", f"{(cpu_seconds(daemon) - before) / seconds:.2%}"
+        yield "idle", f"{(cpu_seconds(daemon) - before) / seconds:.2%} of a core, {peak_megabytes(daemon):.0f} MB"
 
 
 def two_daemons(postgres: ThrowawayPostgres) -> Results:

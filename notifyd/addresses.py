@@ -5,6 +5,7 @@ The standard library's parsers guess, and drop what they can't read. This one na
 
 import contextlib
 import email.policy
+import functools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -29,7 +30,7 @@ _MAILTO = re.compile(r"mailto:\s*+([^@]*+@[^?]*+)(?:\?\S*+)?", re.IGNORECASE)
 _LIKE_AN_ADDRESS = re.compile(r"\S@[^\s@.]++\.\S")
 _NAME_FIRST = re.compile(rf'(?P<name>(?:{_QUOTED}|[^"<>])*+)<(?P<address>(?:{_QUOTED}|[^"<>])*+)>', re.DOTALL)
 _NAME_LAST = re.compile(r"(?P<address>[^()]*+)\((?P<name>[^()]*+)\)")
-_ATOM = r"[A-Za-z0-9!#$%&'*+/=?^_`{|}~\x80-\U0010ffff-]+"
+_ATOM = r'[^\x00-\x20\x7f"(),.:;<>@\[\\\]]+'
 _LOCAL_PART = re.compile(rf'{_ATOM}(?:\.{_ATOM})*|"(?:[ !#-;=?-\[\]-~])+"')
 _MISPLACED_DOTS = re.compile(rf"\.*+(?:(?>{_ATOM})\.*+)++")
 _LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
@@ -64,6 +65,8 @@ def parse_what_can_be(text: str) -> tuple[list[Mailbox], dict[str, str]]:
     may_be_half_a_name = False
     for entry in _entries(text):
         try:
+            if len(entry) > MAX_ENTRY_LENGTH:
+                raise AddressError("is too long for an address")
             mailbox = _mailbox(entry)
             if may_be_half_a_name and mailbox.name:
                 raise AddressError("may be the second half of a name with a comma in it")
@@ -127,9 +130,8 @@ def _entries(text: str) -> Iterator[str]:
             yield entry
 
 
+@functools.lru_cache(maxsize=512)  # senders repeat, and a recipient is read for suppressions, its link and its mail
 def _mailbox(entry: str) -> Mailbox:
-    if len(entry) > MAX_ENTRY_LENGTH:
-        raise AddressError("is too long for an address")
     if named := _NAME_FIRST.fullmatch(entry) or _NAME_LAST.fullmatch(entry):
         address = named["address"].strip()
         return Mailbox(_name(named["name"].strip(), address), _address(address))

@@ -50,7 +50,6 @@ def run(
 ) -> None:
     """Run the daemon, until SIGTERM or SIGINT. SIGHUP reads the settings again."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon is there to obey it
-    from notifyd.daemon.endpoint import MetricsServer
     from notifyd.daemon.main import Daemon, ThreadDied
 
     configure_logging(LogSettings())
@@ -59,6 +58,8 @@ def run(
         configure_logging(settings.log)
         daemon = Daemon(settings, lambda: load_settings(config))
         if settings.metrics.listen and not once:
+            from notifyd.daemon.endpoint import MetricsServer
+
             try:
                 MetricsServer(settings.metrics.listen, daemon.database, lambda: daemon.settings.all_routes)
             except OSError as error:

@@ -47,7 +47,7 @@ _PLAIN_TEXT_LOGIN = (
 
 
 class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True)
 
 
 class DatabaseSettings(Table):
@@ -276,6 +276,7 @@ class CommonSettings(BaseSettings):
         extra="forbid",
         frozen=True,
         hide_input_in_errors=True,
+        defer_build=True,  # a process checks only one of these models, and building the others would slow its start
     )
 
     database: DatabaseSettings

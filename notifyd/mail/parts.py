@@ -1,6 +1,7 @@
 """The MIME body. It is always 7-bit with short lines, so every relay takes it as it is."""
 
 import binascii
+import functools
 import mimetypes
 import re
 from base64 import encodebytes
@@ -17,9 +18,7 @@ _OPAQUE = "application/octet-stream"
 _METHOD = re.compile(rb"(?im)^METHOD:([A-Z-]{1,40})[ \t]*+\r?$")
 _PLAIN_BYTES = bytes(range(0x20, 0x7F)) + b"\t\n"
 
-# Python's own table, not the host's, so that every daemon makes the same bytes.
-_TYPES = mimetypes.MimeTypes()
-for _extension, _type in {
+_NEWER_TYPES = {
     ".docx": "application/vnd.openxmlformats-officedocument.wordprocessingml.document",
     ".xlsx": "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
     ".pptx": "application/vnd.openxmlformats-officedocument.presentationml.presentation",
@@ -27,8 +26,7 @@ for _extension, _type in {
     ".ods": "application/vnd.oasis.opendocument.spreadsheet",
     ".ics": "text/calendar",
     ".webp": "image/webp",
-}.items():
-    _TYPES.add_type(_type, _extension)
+}
 
 
 def body(text: str | None, html: str | None, attachments: list[Attachment], *, token: str) -> Part:
@@ -121,7 +119,7 @@ def _attachment(attachment: Attachment, disposition: str) -> Part:
 
 def _content_type(attachment: Attachment) -> str:
     extension = "." + attachment.filename.rpartition(".")[2].lower()
-    content_type = attachment.content_type or _TYPES.types_map[True].get(extension, _OPAQUE)
+    content_type = attachment.content_type or _types_by_extension().get(extension, _OPAQUE)
     lowered = content_type.lower()
     if lowered.startswith(("message/", "multipart/")):
         return _OPAQUE  # these may not be in base64, and nothing else keeps the bytes whole
@@ -135,6 +133,12 @@ def _content_type(attachment: Attachment) -> str:
     if lowered.startswith("text/") and "charset=" not in lowered and _is_utf8(attachment.content):
         return f"{content_type}; charset=utf-8"
     return content_type
+
+
+@functools.cache
+def _types_by_extension() -> dict[str, str]:
+    """Python's own table, not the host's, so that every daemon makes the same bytes."""
+    return mimetypes.MimeTypes().types_map[True] | _NEWER_TYPES
 
 
 def _is_utf8(data: bytes) -> bool:

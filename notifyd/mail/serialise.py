@@ -14,7 +14,7 @@ from notifyd.mail.content import HEADER_NAME, InvalidMail
 from notifyd.mail.parts import has_long_line
 
 # The parser keeps each 8-bit byte as a surrogate.
-_AS_PARSED = re.compile(r"(?:[^\r\n\0\x80-\udc7f\udd00-\U0010ffff]++|\r?\n(?=[ \t]))*+")
+_AS_PARSED = re.compile(r"(?:[\x01-\t\v\f\x0e-\x7f\udc80-\udcff]++|\r?\n(?=[ \t]))*+")
 
 
 class KeepingHeaders(email.policy.Compat32):

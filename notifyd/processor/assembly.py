@@ -10,7 +10,7 @@ from notifyd.dialing import dialer_for
 from notifyd.processor.connection import Connection
 from notifyd.processor.driver import Driver
 from notifyd.processor.history import History
-from notifyd.processor.large import HugeMails
+from notifyd.processor.huge import HugeMails
 from notifyd.processor.prepare import Preparer
 from notifyd.processor.relay import Relay
 from notifyd.processor.sender import Sender

@@ -19,7 +19,7 @@ from notifyd.processor.presence import Presence
 from notifyd.processor.recorder import Recorder
 from notifyd.processor.takeover import Takeover
 from notifyd.processor.writer import Writer
-from notifyd.store import routes
+from notifyd.store import leases, routes
 from notifyd.store.claims import Claims
 from notifyd.store.database import Database
 from notifyd.store.relays import note_outage
@@ -55,9 +55,9 @@ class Processor:
         self._claims = Claims(
             database, lease=settings.processor.lease, max_age=settings.retry.max_age, on_set_aside=self.wake
         )
-        self._writer = Writer(database, self._claims, settings, on_settled=self._wake.set)
+        self._writer = Writer(database, settings, on_settled=self._wake.set)
         self._recorder = Recorder(database, self._writer, settings.retry, on_requeued=self.wake)
-        self._takeover = Takeover(database, self._claims, self._recorder, settings)
+        self._takeover = Takeover(database, self._recorder, settings)
         self._presence = Presence(database, settings)
         dispatcher = Dispatcher(settings)
         if follows:
@@ -97,7 +97,7 @@ class Processor:
         """Until a run would find something to do, as far as is known now."""
         due_in = {route: self._claims.seconds_until_due(route) for route in self._routes}
         sending = self._driver.call(Dispatcher.seconds_until_needed, due_in)
-        taking_over = self._claims.seconds_until_a_lease_ends(self._writer.own_claims())
+        taking_over = leases.seconds_until_one_ends(self._database, self._writer.own_claims())
         soonest = min(sending, taking_over, self._claims.seconds_until_a_digest(self._active_routes()), DAY)
         # What is due and wasn't done is locked, and looking again at once would spin.
         return soonest if soonest > 0 else _POLL

@@ -15,7 +15,7 @@ from notifyd.processor.connection import Connection
 from notifyd.processor.dispatcher import Dispatcher, Result, Unreachable
 from notifyd.processor.driver import Driver
 from notifyd.processor.followers import Followers
-from notifyd.processor.large import HugeMails
+from notifyd.processor.huge import HugeMails
 from notifyd.processor.outcomes import Abandon, Defer, Refuse, Withdraw
 from notifyd.processor.prepare import Preparer, Ready
 from notifyd.processor.relay import Slot
@@ -57,14 +57,9 @@ class Sender:
         while work := self._wait_for_work():
             with pulse.working():
                 if isinstance(work, Send):
-                    with self._huge_mails.room_for(work.claimed) as has_room:
-                        if has_room:
-                            self._send_all(work.claimed)
-                        else:
-                            self._give_back(work.claimed)
+                    self._send_if_there_is_room(work.claimed)
                 else:
-                    began = time.monotonic()
-                    self._driver.call(Dispatcher.checked, self._slot, self._connection.check(), began)
+                    self._check()
             self._driver.call(Dispatcher.freed, self._slot, self._connection.keep_if_usable())
         self._connection.hang_up()
 
@@ -109,6 +104,17 @@ class Sender:
             self._connection.hang_up()
             self._driver.call(Dispatcher.hung_up, self._slot)
             return inbox.get()
+
+    def _check(self) -> None:
+        began = time.monotonic()
+        self._driver.call(Dispatcher.checked, self._slot, self._connection.check(), began)
+
+    def _send_if_there_is_room(self, claimed: Claimed) -> None:
+        with self._huge_mails.room_for(claimed) as has_room:
+            if has_room:
+                self._send_all(claimed)
+            else:
+                self._give_back(claimed)
 
     def _send_all(self, first: Claimed) -> None:
         """This row, and each follower in turn."""

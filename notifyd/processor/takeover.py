@@ -8,17 +8,15 @@ from notifyd.log import log
 from notifyd.processor import transitions
 from notifyd.processor.recorder import Recorder, doubt_about
 from notifyd.rows import Change, Row
-from notifyd.store import refusals, states
-from notifyd.store.claims import Claims
+from notifyd.store import leases, refusals, states
 from notifyd.store.database import Database, DatabaseError
 
 
 class Takeover:
     """Belongs to the run's thread."""
 
-    def __init__(self, database: Database, claims: Claims, recorder: Recorder, settings: Settings) -> None:
+    def __init__(self, database: Database, recorder: Recorder, settings: Settings) -> None:
         self._database = database
-        self._claims = claims
         self._recorder = recorder
         self._retry = settings.retry
         self._lease = settings.processor.lease
@@ -31,7 +29,9 @@ class Takeover:
             return
         now = time.monotonic()
         self._set_aside_until = {row_id: end for row_id, end in self._set_aside_until.items() if end > now}
-        abandoned = self._claims.abandoned(own_claims, but_not=self._set_aside_until)
+        abandoned = leases.abandoned(
+            self._database, own_claims, lease=self._lease, max_age=self._retry.max_age, but_not=self._set_aside_until
+        )
         self._first_seen = {row.claim: self._first_seen.get(row.claim, now) for row, _ in abandoned}
 
         changes: list[tuple[Row, Change]] = []

@@ -13,8 +13,7 @@ from notifyd.config.settings import Settings
 from notifyd.log import log
 from notifyd.processor.outcomes import Withdraw
 from notifyd.rows import Change, Row
-from notifyd.store import refusals, states
-from notifyd.store.claims import Claims
+from notifyd.store import leases, refusals, states
 from notifyd.store.database import Database, DatabaseDown, DatabaseError
 
 _RETRY_DELAY = 0.2
@@ -40,11 +39,11 @@ class Write:
 
 
 class Writer:
-    def __init__(self, database: Database, claims: Claims, settings: Settings, on_settled: Callable[[], None]) -> None:
+    def __init__(self, database: Database, settings: Settings, on_settled: Callable[[], None]) -> None:
         self._database = database
-        self._claims = claims
         self._max_age = settings.retry.max_age
-        self._heartbeat = settings.processor.lease / 4
+        self._lease = settings.processor.lease
+        self._heartbeat = self._lease / 4
         self._on_settled = on_settled
         self._changed = threading.Condition()
         self._held: set[Claimed] = set()
@@ -201,7 +200,7 @@ class Writer:
         if (now := time.monotonic()) < self._renew_at:
             return
         if claims := self.own_claims():
-            self._claims.renew(claims)
+            leases.renew(self._database, claims, lease=self._lease)
         with self._changed:
             self._renew_at = now + self._heartbeat if self._held else math.inf
 

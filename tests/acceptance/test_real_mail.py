@@ -12,7 +12,7 @@ from aiosmtpd.controller import Controller
 from cryptography.hazmat.primitives import serialization
 
 from notifyd.claimed import HUGE
-from notifyd.processor.large import MOST_AT_ONCE
+from notifyd.processor.huge import MOST_AT_ONCE
 from tests.support import cases
 from tests.support.network import free_port
 

@@ -25,7 +25,7 @@ from notifyd.mail.compose import Stamp
 from notifyd.processor import transitions
 from notifyd.processor.outcomes import Try
 from notifyd.smtp.faults import Fate, Verdict
-from notifyd.store import states
+from notifyd.store import leases, states
 from notifyd.store.claims import Claims
 
 EVERYONE = ["ana@example.com", "bo@example.com"]
@@ -113,7 +113,7 @@ class Store(RuleBasedStateMachine):
     @rule()
     def lose_the_leases(self):
         self.site.sql("UPDATE notifyd.leases SET ends_at = now()")
-        for row, at in Claims(self.database, lease=0, max_age=3600).abandoned([]):
+        for row, at in leases.abandoned(self.database, [], lease=0, max_age=3600):
             self.write(row, lambda row, at=at: transitions.abandoned(row, row.claim, at, self.settings.retry))
 
     @rule(pick=picks, change=st.sampled_from(["status = 'cancelled'", "retries_left = 0"]))

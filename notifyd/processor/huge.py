@@ -1,4 +1,4 @@
-"""Bounding the memory that very large mails take, however many connections a relay has."""
+"""Bounding the memory that huge mails take, however many connections a relay has."""
 
 import contextlib
 import functools

@@ -1,0 +1,51 @@
+"""Keeping claims alive, and finding those that were abandoned."""
+
+import math
+from collections.abc import Collection
+from datetime import UTC, datetime
+
+from notifyd.rows import Row
+from notifyd.store.database import BY_INDEX, Database
+from notifyd.store.schema import REVISION
+from notifyd.store.states import STATE, to_row
+
+_RENEW = f"""
+    INSERT INTO notifyd.leases (claim, ends_at, revision)
+    SELECT unnest(%(claims)s::uuid[]), now() + make_interval(secs => %(lease)s), '{REVISION}'
+    ON CONFLICT (claim) DO UPDATE SET ends_at = excluded.ends_at
+"""
+_OTHERS = "claim IS NOT NULL AND claim <> ALL(%(own)s::uuid[])"
+_LEASE_END = "coalesce((SELECT ends_at FROM notifyd.leases WHERE leases.claim = queue.claim), now())"
+_ABANDONED = f"""{BY_INDEX}
+    SELECT {STATE}, extract(epoch FROM coalesce(handed_over_at, now()))::float AS at
+    FROM notifyd.queue
+    WHERE {_OTHERS} AND {_LEASE_END} <= now()
+        AND pg_postmaster_start_time() <= now() - make_interval(secs => %(lease)s)
+        AND id <> ALL(%(except)s::bigint[])
+    ORDER BY claim LIMIT 1000
+"""
+_NEXT_END = f"""{BY_INDEX}
+    SELECT extract(epoch FROM min(ends_at) - now())::float FROM (
+        SELECT {_LEASE_END} AS ends_at FROM notifyd.queue WHERE {_OTHERS} ORDER BY claim LIMIT 1000
+    ) AS held
+"""
+
+
+def renew(database: Database, claims: Collection[str], *, lease: float) -> None:
+    database.execute(_RENEW, {"claims": list(claims), "lease": lease})
+
+
+def abandoned(
+    database: Database, own: Collection[str], *, lease: float, max_age: float, but_not: Collection[int] = ()
+) -> list[tuple[Row, datetime]]:
+    """Others' rows whose lease has run out, each with the time of its hand-over."""
+    found = database.execute(
+        _ABANDONED, {"own": list(own), "lease": lease, "max_age": max_age, "except": list(but_not)}
+    )
+    return [(to_row(each), datetime.fromtimestamp(each["at"], UTC)) for each in found]
+
+
+def seconds_until_one_ends(database: Database, own: Collection[str]) -> float:
+    """Of other daemons' leases."""
+    wait = database.value(_NEXT_END, {"own": list(own)})
+    return math.inf if wait is None else float(wait)
