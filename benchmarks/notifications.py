@@ -82,6 +82,6 @@ def pages(postgres: ThrowawayPostgres) -> Results:
                 time.sleep(0.1)
             for path in _PAGES:
                 began = time.monotonic()
-                is_cut_short = b"cut short" in opener.open(f"http://{address}/{path}").read()
-                yield f"page /{path}, 1,000,000 rows", f"{time.monotonic() - began:.2f} s{', cut short' * is_cut_short}"
+                note = ", cut short" if b"cut short" in opener.open(f"http://{address}/{path}").read() else ""
+                yield f"page /{path}, 1,000,000 rows", f"{time.monotonic() - began:.2f} s{note}"
         yield "`erase`, 1,000,000 audit rows", f"{notifyd.command('erase', 'user7@example.com'):.1f} s"

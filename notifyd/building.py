@@ -14,7 +14,7 @@ from notifyd.mail.content import Content, RenderingFailed
 from notifyd.store.database import Database
 
 if TYPE_CHECKING:
-    from notifyd.suppression.links import Tokens
+    from notifyd.suppression.links import LinkTokens
     from notifyd.templates.rendering import Templates
 
 _UNKNOWN_SENDER = Mailbox("", "unknown@example.invalid")
@@ -87,10 +87,10 @@ class Builder:
         return None if others else f"{self._settings.unsubscribe.url}/{self._tokens.make(subscription)}"
 
     @functools.cached_property
-    def _tokens(self) -> "Tokens":
-        from notifyd.suppression.links import Tokens
+    def _tokens(self) -> "LinkTokens":
+        from notifyd.suppression.links import LinkTokens
 
-        return Tokens(self._database)
+        return LinkTokens(self._database)
 
     @functools.cached_property
     def _templates(self) -> "Templates":

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from notifyd.config.settings import OAuth2Settings, RelaySettings
+from notifyd.config.relays import OAuth2Settings, RelaySettings
 from notifyd.log import log
 from notifyd.smtp.dialer import Dialer
 from notifyd.smtp.oauth import Tokens

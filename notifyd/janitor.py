@@ -64,7 +64,7 @@ class Janitor:
             self._note(step, row_id, error)
 
         def batch(only: Sequence[int] | None = None) -> tuple[int, int]:
-            return chore.do(self._database, after=after, but_not=refused, only=only)
+            return chore.do(self._database, after=after, excluding=refused, only=only)
 
         while not self._stopping.is_set():
             try:
@@ -75,7 +75,7 @@ class Janitor:
                 raise
             except DatabaseError:
                 batch([])  # raises if no row is the cause, as with a missing grant
-                ids = chore.next_ids(self._database, after=after, but_not=refused)
+                ids = chore.next_ids(self._database, after=after, excluding=refused)
                 if not ids:
                     raise
                 count = sum(done for _, (done, _) in refusals.sparing_the_rest(ids, batch, on_refusal))

@@ -35,7 +35,7 @@ class Repairs:
         # Later batches are made ready while an earlier one is copied. The copies stay in order.
         pool = ThreadPoolExecutor(_AT_ONCE)
         try:
-            for to_copy in pool.map(lambda batch: self._retry_but_for_the_copy(batch, results), _batches(ids)):
+            for to_copy in pool.map(lambda batch: self._prepare_retry(batch, results), _batches(ids)):
                 results.update((each.id, each) for each in self._copy(to_copy))
         finally:
             pool.shutdown(cancel_futures=True)
@@ -55,8 +55,8 @@ class Repairs:
             time.sleep(0.05)
         return [results.get(row_id) or Result(row_id, "refused", BUSY) for row_id in ids]
 
-    def _retry_but_for_the_copy(self, ids: list[int], results: dict[int, Result]) -> list[int]:
-        """Adds to `results`, but for the rows that it returns, which are archived and to be copied."""
+    def _prepare_retry(self, ids: list[int], results: dict[int, Result]) -> list[int]:
+        """Returns the rows to copy, which are now archived. The others get their entry in `results`."""
         due = set() if self._dry_run else statements.make_due(self._database, ids, max_age=self._max_age)
         results |= {row_id: Result(row_id, "due", "is due now") for row_id in due}
         others = [row_id for row_id in ids if row_id not in due]
@@ -113,7 +113,7 @@ class Repairs:
         return {row_id: f"it was merged into a digest, so {verb} row {digest}" for row_id, digest in digests.items()}
 
     def _cancel(self, ids: list[int], results: dict[int, Result]) -> None:
-        """Adds to `results`, but for the rows that changed meanwhile or are locked."""
+        """Each row gets its entry in `results`, unless it has changed meanwhile or is locked."""
         rows = self._read(ids)
         merged = self._merged(rows, "cancel")
         waiting = []

@@ -10,7 +10,8 @@ import typer
 from notifyd.cli import output
 from notifyd.cli.common import FAILED, MISCONFIGURED, ConfigOption, JsonOption
 from notifyd.config.loading import SettingsError, load_settings, settings_path
-from notifyd.config.settings import ImapSettings, RelaySettings, Settings
+from notifyd.config.relays import RelaySettings
+from notifyd.config.settings import ImapSettings, Settings
 from notifyd.dialing import dialer_for
 from notifyd.log import silence_logging
 from notifyd.reporting.holdups import Holdups
@@ -162,9 +163,9 @@ def _try_relay(relay: RelaySettings, database: Database, outage: Report | None) 
 
 
 def _try_mailbox(imap: ImapSettings, database: Database) -> Finding:
-    from notifyd.feedback.mailbox import Mailbox, MailboxUnavailable
+    from notifyd.feedback.mailbox import BounceMailbox, MailboxUnavailable
 
-    mailbox = Mailbox(database, imap)
+    mailbox = BounceMailbox(database, imap)
     try:
         return Finding(f"mailbox {mailbox.name}", True, f"logged in, and the folder has {mailbox.check():,} mails")
     except MailboxUnavailable as error:

@@ -30,13 +30,9 @@ def erase(
     if json:
         output.as_json(ids | {"suppressions": kept, "dry_run": dry_run})
     else:
-        for kind, rows in ids.items():
-            if rows:
-                more = f" and {len(rows) - _IDS_SHOWN:,} more" if len(rows) > _IDS_SHOWN else ""
-                output.line(
-                    f"{_RESULTS[kind]}: row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:_IDS_SHOWN]))}{more}."
-                )
-        output.lines([] if results else [f"No row names {address}."])
+        output.lines(f"{_RESULTS[kind]}: {_listed(rows)}." for kind, rows in ids.items() if rows)
+        if not results:
+            output.line(f"No row names {address}.")
         output.lines(
             f"A suppression stays, since an opt-out must be honoured: {suppression_in_words(each)}." for each in kept
         )
@@ -44,3 +40,8 @@ def erase(
     if ids["busy"]:
         complain("some rows are not erased yet: run this again")
         raise typer.Exit(FAILED)
+
+
+def _listed(ids: list[int]) -> str:
+    more = f" and {len(ids) - _IDS_SHOWN:,} more" if len(ids) > _IDS_SHOWN else ""
+    return f"{'rows' if len(ids) > 1 else 'row'} {', '.join(map(str, ids[:_IDS_SHOWN]))}{more}"

@@ -33,8 +33,11 @@ def block(text: str) -> None:
 
 
 def file(data: bytes) -> None:
-    """Byte for byte, but for a terminal."""
-    block(data.decode(errors="backslashreplace")) if sys.stdout.isatty() else _write(data)
+    """Byte for byte, except to a terminal."""
+    if sys.stdout.isatty():
+        block(data.decode(errors="backslashreplace"))
+    else:
+        _write(data)
 
 
 def as_json(value: object) -> None:
@@ -47,7 +50,7 @@ def terminal_width() -> int | None:
 
 def table(rows: Iterable[Iterable[object]], header: Sequence[str] = (), *, one_line_each: bool = False) -> None:
     """Plain columns, with one row to a line, for grep. On a terminal the last column is fitted to the width."""
-    cells = [list(header)] * bool(header)
+    cells = [list(header)] if header else []
     cells += [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]
     widths = [min(_WIDEST_COLUMN, max(map(cell_len, column))) for column in zip(*cells, strict=True)]
     terminal, drawn = terminal_width(), []
@@ -64,7 +67,9 @@ def table(rows: Iterable[Iterable[object]], header: Sequence[str] = (), *, one_l
 
 
 def cut(text: str, width: int) -> str:
-    return text if cell_len(text) <= width else set_cell_size(text, max(0, width - 1)).rstrip() + "…" * (width > 0)
+    if cell_len(text) <= width:
+        return text
+    return set_cell_size(text, width - 1).rstrip() + "…" if width > 0 else ""
 
 
 def _wrapped(text: str, indent: int, width: int) -> str:

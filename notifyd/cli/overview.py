@@ -1,5 +1,6 @@
 """status and list."""
 
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -92,22 +93,21 @@ def _trouble(row: reports.Report) -> str | None:
 
 def _print_status(report: reports.Report) -> None:
     outcomes = ", ".join(f"{count} {status}" for status, count in report["outcomes"].items())
-    routes, came_back = report["routes"], report["feedback"]
-    output.table(
-        [
-            ["due", report["due"]],
-            ["waiting", report["waiting"]],
-            ["in flight", report["in_flight"]],
-            ["oldest due", _age(report)],
-            ["last day", outcomes or "nothing finished"],
-            *[["came back", ", ".join(f"{count} {kind}" for kind, count in came_back.items())]] * bool(came_back),
-            *(holdup for name, route in routes.items() for holdup in holdups_in_words(name, route).items()),
-            *(
-                ["relay slow", f"{slow['relay']}: {slow['dots']} unanswered, for up to {span(slow['oldest_s'])}"]
-                for slow in report["relays_slow"]
-            ),
-        ]
-    )
+    routes = report["routes"]
+    lines: list[Sequence[object]] = [
+        ["due", report["due"]],
+        ["waiting", report["waiting"]],
+        ["in flight", report["in_flight"]],
+        ["oldest due", _age(report)],
+        ["last day", outcomes or "nothing finished"],
+    ]
+    if came_back := report["feedback"]:
+        lines.append(["came back", ", ".join(f"{count} {kind}" for kind, count in came_back.items())])
+    for name, route in routes.items():
+        lines += holdups_in_words(name, route).items()
+    for slow in report["relays_slow"]:
+        lines.append(["relay slow", f"{slow['relay']}: {slow['dots']} unanswered, for up to {span(slow['oldest_s'])}"])
+    output.table(lines)
     if list(routes) != [DEFAULT_ROUTE] or report["paused"]:
         output.line()
         output.table(

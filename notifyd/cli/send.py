@@ -17,7 +17,7 @@ from notifyd.producer import enqueue
 from notifyd.reporting.holdups import Holdups
 from notifyd.reporting.wording import holdups_in_words
 from notifyd.rows import Status
-from notifyd.store import reports
+from notifyd.store import reports, stories
 from notifyd.store.database import SLOW_STATEMENT_TIMEOUT, Database
 
 
@@ -110,7 +110,7 @@ def _read_body(limit: int) -> str:
 
 def _outcome(database: Database, row_id: int, timeout: float) -> reports.Report:
     deadline = time.monotonic() + timeout
-    while story := reports.story(database, row_id):
+    while story := stories.story(database, row_id):
         if story["merged_into"]:
             row_id = story["merged_into"]
         elif story["status"] != Status.INCOMPLETE or time.monotonic() >= deadline:

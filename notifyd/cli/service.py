@@ -64,7 +64,10 @@ def run(
                 MetricsServer(settings.metrics.listen, daemon.database, lambda: daemon.settings.all_routes)
             except OSError as error:
                 raise SettingsError(settings_path(config), f"metrics.listen: {error.strerror}") from None
-        daemon.run_once() if once else daemon.run()
+        if once:
+            daemon.run_once()
+        else:
+            daemon.run()
     except (SettingsError, schema.SchemaError, DatabaseError, ThreadDied) as error:
         log.error("daemon_failed", error=str(error))
         raise typer.Exit(FAILED if isinstance(error, DatabaseError | ThreadDied) else MISCONFIGURED) from None

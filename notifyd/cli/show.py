@@ -12,9 +12,9 @@ from notifyd.cli import output
 from notifyd.cli.common import ConfigOption, Failure, JsonOption, open_database, row_id
 from notifyd.mail import content
 from notifyd.mail.reading import read
-from notifyd.reporting import story as stories
+from notifyd.reporting.story import facts, standings, story
 from notifyd.reporting.wording import suppression_in_words
-from notifyd.store import reports
+from notifyd.store import stories
 from notifyd.store.reports import Report
 
 IdArgument = Annotated[int, typer.Argument(parser=row_id, metavar="ID", help="The row, queued or archived.")]
@@ -28,13 +28,13 @@ def show(
 ) -> None:
     """One row's story: every try, what came back, and why it is waiting."""
     settings, database = open_database(config)
-    if not (story := stories.story(database, settings, id)):
+    if not (row := story(database, settings, id)):
         raise Failure(f"no row has the id {id}")
-    bodies = reports.bodies(database, id) if body else {}
+    bodies = stories.bodies(database, id) if body else {}
     if json:
-        output.as_json(story | bodies | ({"raw": b64encode(bodies["raw"]).decode()} if bodies.get("raw") else {}))
+        output.as_json(row | bodies | ({"raw": b64encode(bodies["raw"]).decode()} if bodies.get("raw") else {}))
         return
-    _print_story(story)
+    _print_story(row)
     for name, text in _in_words(bodies).items():
         output.block(f"\n--- {name}\n{text.rstrip()}")
 
@@ -50,24 +50,27 @@ def export(
     settings, database = open_database(config)
     try:
         mail = exporting.export(database, settings, id)
-        file.write_bytes(mail) if file else output.file(mail)
+        if file:
+            file.write_bytes(mail)
+        else:
+            output.file(mail)
     except exporting.NoMail as error:
         raise Failure(str(error)) from None
     except OSError as error:
         raise Failure(f"can't write {file}: {error.strerror}") from None
 
 
-def _print_story(story: Report) -> None:
-    output.table(stories.facts(story))
+def _print_story(row: Report) -> None:
+    output.table(facts(row))
     output.line()
-    events = [[each["when"], f"{each['text']} {', '.join(map(str, each['rows']))}"] for each in story["events"]]
+    events = [[each["when"], f"{each['text']} {', '.join(map(str, each['rows']))}"] for each in row["events"]]
     output.table(events, header=["when", "what happened"])
-    if standings := stories.standings(story):
+    if people := standings(row):
         output.line()
-        output.table(standings, header=["address", "status", "reply"])
-    if story["suppressions"]:
+        output.table(people, header=["address", "status", "reply"])
+    if row["suppressions"]:
         output.line()
-        output.table(["suppression", suppression_in_words(each)] for each in story["suppressions"])
+        output.table(["suppression", suppression_in_words(each)] for each in row["suppressions"])
 
 
 def _in_words(bodies: Report) -> dict[str, str]:

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, PlainValidator, SecretStr
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, PlainValidator, SecretStr
 from pydantic_settings import NoDecode
 
 from notifyd.addresses import Mailbox, ascii_domain, parse_one
@@ -20,6 +20,12 @@ DEFAULT_ROUTE = "default"
 
 _AMOUNT = re.compile(r"(\d{1,15}(?:\.\d+)?) *([a-z]*)")
 _SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": DAY}
+
+
+class Table(BaseModel):
+    """A table of the settings file."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True, defer_build=True)
 
 
 class Endpoint(NamedTuple):

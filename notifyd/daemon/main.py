@@ -44,9 +44,9 @@ class Daemon:
         _warn_of_weak_keys(settings)
         self._mailbox = None
         if settings.feedback.imap:
-            from notifyd.feedback.mailbox import Mailbox
+            from notifyd.feedback.mailbox import BounceMailbox
 
-            self._mailbox = Mailbox(self.database, settings.feedback.imap)
+            self._mailbox = BounceMailbox(self.database, settings.feedback.imap)
         self._retired: list[Processor] = []
         """From before a reload, and still finishing their sends."""
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -1,6 +1,6 @@
 """Merges the groups that are due. It has a thread of its own, so that a large group delays no claim."""
 
-import time
+import contextlib
 from collections.abc import Callable, Sequence
 
 from notifyd import metrics
@@ -9,6 +9,7 @@ from notifyd.log import log
 from notifyd.rows import Status
 from notifyd.store import refusals
 from notifyd.store.database import Database, DatabaseDown, DatabaseError, Found
+from notifyd.store.set_aside import SetAside
 
 _WAIT_AFTER_A_REFUSAL = 60
 
@@ -18,15 +19,13 @@ class Merger:
         self._database = database
         self._max_age = max_age
         self._on_merged = on_merged
-        self._set_aside_until: dict[int, float] = {}
+        self._set_aside = SetAside(database, "merged", seconds=_WAIT_AFTER_A_REFUSAL)
 
     def merge_due(self, routes: Callable[[], Sequence[str]]) -> None:
         """`routes` is asked again before each batch."""
-        now = time.monotonic()
-        self._set_aside_until = {row_id: end for row_id, end in self._set_aside_until.items() if end > now}
         last: list[int] = []
         try:
-            while (ids := statements.due(self._database, routes(), but_not=list(self._set_aside_until))) != last:
+            while (ids := statements.due(self._database, routes(), excluding=self._set_aside.ids())) != last:
                 last = ids  # the same again means that nothing can be done with them now
                 for _, digests in refusals.sparing_the_rest(ids, self._merge, self._refused) if ids else ():
                     self._announce(digests)
@@ -46,12 +45,7 @@ class Merger:
 
     def _refused(self, row_id: int, error: DatabaseError) -> None:
         """An application's trigger or constraint won't have the digest. Single mails are better than none."""
-        log.error("record_refused", id=row_id, error=str(error))
-        self._set_aside_until[row_id] = time.monotonic() + _WAIT_AFTER_A_REFUSAL
-        try:
+        self._set_aside.refused(row_id, error)
+        with contextlib.suppress(DatabaseError):  # then the row waits, and is tried again
             statements.let_go_alone(self._database, row_id)
-        except DatabaseDown:
-            raise
-        except DatabaseError:
-            refusals.note(self._database, row_id, "merged", str(error))
         self._on_merged()

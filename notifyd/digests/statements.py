@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from notifyd.mail.content import LONG_NUMBER
 from notifyd.store.database import BY_INDEX, Database, Found
-from notifyd.store.fragments import COLLECTING, DIGEST_BUCKET, IN_A_GROUP, MAY_HAVE_GONE, ROUTE, WAITING
+from notifyd.store.fragments import COLLECTING, DIGEST_BUCKET, IN_A_GROUP, MAY_HAVE_GONE, ROUTE, UNLESS_LOCKED, WAITING
 from notifyd.store.schema import IS_CURRENT
 from notifyd.store.states import OVERDUE
 
@@ -16,7 +16,6 @@ MAX_TEXT_BYTES = 100_000
 
 _DUE_AT_ONCE = 100
 _LOCK = int.from_bytes(b"notifydD")
-_LOCKED = "FOR NO KEY UPDATE SKIP LOCKED"
 
 _IN_ANY_CASE = ("recipient", "cc", "bcc", "reply_to", "sender", "return_path", "category", "replace(locale, '_', '-')")
 _GROUP = f"""ARRAY[
@@ -46,8 +45,8 @@ _FROM_THE_FIRST = (
 _DUE = f"""
     SELECT due.id FROM unnest(%(routes)s::text[]) AS name, LATERAL (
         SELECT id FROM notifyd.queue
-        WHERE {COLLECTING} AND {ROUTE} = name AND due_at <= now() AND id <> ALL(%(but_not)s::bigint[])
-        ORDER BY due_at LIMIT {_DUE_AT_ONCE} {_LOCKED}
+        WHERE {COLLECTING} AND {ROUTE} = name AND due_at <= now() AND id <> ALL(%(excluding)s::bigint[])
+        ORDER BY due_at LIMIT {_DUE_AT_ONCE} {UNLESS_LOCKED}
     ) AS due
 """
 # Daemons take turns, or two of them would each lock a part of one group.
@@ -55,7 +54,8 @@ _MERGE = f"""{BY_INDEX} SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergej
     SELECT pg_advisory_xact_lock({_LOCK});
     WITH due AS MATERIALIZED (
         SELECT id, {DIGEST_BUCKET} AS bucket, {_GROUP} AS alike, {_JOINABLE} AS is_joinable FROM notifyd.queue
-        WHERE id = ANY(%(ids)s::bigint[]) AND ({COLLECTING} AND due_at <= now()) IS TRUE AND {IS_CURRENT} {_LOCKED}
+        WHERE id = ANY(%(ids)s::bigint[]) AND ({COLLECTING} AND due_at <= now()) IS TRUE AND {IS_CURRENT}
+        {UNLESS_LOCKED}
     ),
     groups AS MATERIALIZED (
         SELECT summed.* FROM (SELECT DISTINCT bucket, alike FROM due WHERE is_joinable) AS kinds, LATERAL (
@@ -66,7 +66,7 @@ _MERGE = f"""{BY_INDEX} SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergej
                 SELECT id, created_at, priority, retries_left, resend_if_uncertain, expires_at FROM notifyd.queue
                 WHERE {IN_A_GROUP} AND {DIGEST_BUCKET} = bucket AND {_GROUP} = alike AND ({WAITING}) IS TRUE
                     AND {_JOINABLE}
-                LIMIT {MAX_ROWS} {_LOCKED}
+                LIMIT {MAX_ROWS} {UNLESS_LOCKED}
             ) AS members
         ) AS summed
     ),
@@ -105,12 +105,12 @@ _MERGE = f"""{BY_INDEX} SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergej
 """
 _LET_GO_ALONE = f"""
     UPDATE notifyd.queue SET digest_lead = id
-    WHERE id = (SELECT id FROM notifyd.queue WHERE id = %(id)s AND {COLLECTING} {_LOCKED})
+    WHERE id = (SELECT id FROM notifyd.queue WHERE id = %(id)s AND {COLLECTING} {UNLESS_LOCKED})
 """
 
 
-def due(database: Database, routes: Sequence[str], *, but_not: Sequence[int]) -> list[int]:
-    found = database.execute(BY_INDEX + _DUE, {"routes": list(routes), "but_not": list(but_not)})
+def due(database: Database, routes: Sequence[str], *, excluding: Sequence[int]) -> list[int]:
+    found = database.execute(BY_INDEX + _DUE, {"routes": list(routes), "excluding": list(excluding)})
     return [row["id"] for row in found]
 
 

@@ -51,7 +51,7 @@ class Person:
         return [each.address for each in found if not self._is(each)]
 
     def taken_out_of(self, row: Columns) -> Columns:
-        """The columns to change, but for the content."""
+        """The columns to change, other than the content."""
         changed: Columns = {name: self._without(row[name]) for name in ADDRESS_COLUMNS if self.is_in(row[name])}
         changed |= {name: self.redacted(row[name]) for name in OTHER_TEXTS}
         if self._is_in_key(row):  # any other key must go on stopping a second mail

@@ -52,8 +52,11 @@ def write(database: Database, row_id: int, row: Columns, changed: Columns, *, is
     """False if the row has changed, or is locked. A daemon that had claimed it can no longer send or record it."""
     table, values = row["table"], dict(changed)
     values |= {name: json.dumps(changed[name]) for name in _JSON}
-    assignments = [f"{name} = %({name})s" + "::jsonb" * (name in _JSON) for name in changed]
-    assignments += ["claim = NULL"] if table == "queue" else ["purged_at = coalesce(purged_at, now())"] * is_purged
+    assignments = [f"{name} = %({name})s{'::jsonb' if name in _JSON else ''}" for name in changed]
+    if table == "queue":
+        assignments.append("claim = NULL")
+    elif is_purged:
+        assignments.append("purged_at = coalesce(purged_at, now())")
     statement = f"""
         UPDATE notifyd.{table} SET {", ".join(assignments)}
         WHERE id = (SELECT id FROM notifyd.{table} WHERE id = %(id)s FOR NO KEY UPDATE SKIP LOCKED)

@@ -1,7 +1,6 @@
 """The job that reads bounces from an IMAP folder. It opens the folder read-only, and so changes nothing there."""
 
 import contextlib
-import ssl
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +14,7 @@ from notifyd.dialing import tokens_for
 from notifyd.feedback.intake import take_in
 from notifyd.feedback.reading import MAX_BYTES
 from notifyd.log import log
+from notifyd.smtp.dialer import tls_context
 from notifyd.smtp.oauth import TokenError
 from notifyd.store.database import Database
 from notifyd.text import excerpt, redacted
@@ -34,7 +34,7 @@ class MailboxUnavailable(Exception):
     pass
 
 
-class Mailbox:
+class BounceMailbox:
     def __init__(self, database: Database, settings: ImapSettings) -> None:
         self._database = database
         self._settings = settings
@@ -91,10 +91,7 @@ class Mailbox:
         settings, step = self._settings, "can't connect (check host, port and security)"
         secret = settings.password and settings.password.get_secret_value()
         try:
-            tls = ssl.create_default_context(cafile=settings.ca_file)
-            if settings.ca_file:  # as for a relay
-                tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
-            is_tls = settings.security == "tls"
+            tls, is_tls = tls_context(settings.ca_file), settings.security == "tls"
             with IMAPClient(
                 settings.host, settings.port, ssl=is_tls, ssl_context=tls, timeout=settings.timeout
             ) as client:

@@ -1,12 +1,12 @@
 """Taking a bounce apart, so that what the mail system says is never confused with the mail that it returns."""
 
-import codecs
 import email
 import re
 from email.message import Message
 from typing import Any, NamedTuple
 
 from notifyd.addresses import decoded_words
+from notifyd.mail.reading import text_of
 
 _MAX_LINES = 30_000
 _MAX_DEPTH = 6
@@ -92,13 +92,15 @@ def take_apart(mail: bytes) -> Pieces:
     mail = b"\n".join(mail.splitlines()[:_MAX_LINES]).lstrip()
     texts, reports, returned = [], [], []
     for part in email.message_from_bytes(mail, _class=_Part).walk():
-        kind = part.get_content_type()
+        if part.is_multipart():
+            continue
+        kind, text = part.get_content_type(), "\n".join(text_of(part).splitlines())
         if kind in _RETURNED_TYPES:
-            returned.append(_text(part))
+            returned.append(text)
         elif kind in _REPORT_TYPES:
-            reports.append(_text(part))
+            reports.append(text)
         elif kind.startswith(("text/plain", "multipart/")) and not returned:  # a broken multipart holds text
-            texts.append(_text(part))
+            texts.append(text)
 
     text = "\n".join(texts)
     notice = text[: copy.start()] if (copy := _START_OF_COPY.search(text)) else text
@@ -108,18 +110,6 @@ def take_apart(mail: bytes) -> Pieces:
         report=Fields.read("\n".join(reports)),
         returned=_headers(returned[0].lstrip()) if returned else _quoted_headers(text[len(notice) :]),
     )
-
-
-def _text(part: Message) -> str:
-    data = part.get_payload(decode=True)
-    if not isinstance(data, bytes):
-        return ""
-    try:
-        charset = codecs.lookup(part.get_content_charset("utf-8")).name
-        text = data.decode("utf-8" if charset == "punycode" else charset, "replace")  # Punycode takes quadratic time
-    except (LookupError, ValueError):
-        text = data.decode(errors="replace")
-    return "\n".join(text.splitlines())
 
 
 def _headers(mail: str) -> Fields:

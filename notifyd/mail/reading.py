@@ -25,12 +25,21 @@ def read(data: bytes) -> Reading:
     attachments = []
     for part in _leaves(message):
         if part.get_content_type() in bodies and part.get_content_disposition() != "attachment":
-            bodies[part.get_content_type()].append(_text(part))
+            bodies[part.get_content_type()].append(text_of(part).replace("\r\n", "\n"))
         else:
             attachments.append(_attachment(part))
     text, html = ("\n".join(each) if each else None for each in bodies.values())
     headers = [(name, decoded_words(header_text(value))) for name, value in message.raw_items()]
     return Reading(headers, text, html, attachments)
+
+
+def text_of(part: Message) -> str:
+    """In its stated charset, or as UTF-8 if that is unknown. Punycode would take quadratic time."""
+    charset = part.get_content_charset("utf-8")
+    try:
+        return _content(part).decode("utf-8" if "punycode" in charset else charset, errors="replace")
+    except (LookupError, ValueError):
+        return _content(part).decode(errors="replace")
 
 
 def _leaves(part: Message) -> Iterator[Message]:
@@ -49,14 +58,6 @@ def _inner(part: Message) -> list[Message]:
 def _content(part: Message) -> bytes:
     content = part.get_payload(decode=True)
     return content if isinstance(content, bytes) else b"".join(each.as_bytes() for each in _inner(part))
-
-
-def _text(part: Message) -> str:
-    try:
-        text = _content(part).decode(part.get_content_charset("utf-8"), errors="replace")
-    except (LookupError, ValueError):  # no such charset
-        text = _content(part).decode(errors="replace")
-    return text.replace("\r\n", "\n")
 
 
 def _attachment(part: Message) -> Attachment:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from notifyd.config.settings import RelaySettings
+from notifyd.config.relays import RelaySettings
 from notifyd.processor.blame import Blame
 from notifyd.processor.health import ROWS_FOR_OUTAGE, Health, State
 from notifyd.processor.pacing import Pacing

@@ -8,7 +8,7 @@ import math
 from collections import deque
 
 from notifyd.claimed import Claimed, Pick, Want
-from notifyd.config.settings import SmtpSettings
+from notifyd.config.relays import SmtpSettings
 from notifyd.processor.health import State
 from notifyd.processor.pacing import SOON
 from notifyd.processor.relay import Relay

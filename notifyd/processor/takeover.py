@@ -8,8 +8,9 @@ from notifyd.log import log
 from notifyd.processor import transitions
 from notifyd.processor.recorder import Recorder, doubt_about
 from notifyd.rows import Change, Row
-from notifyd.store import leases, refusals, states
+from notifyd.store import leases, states
 from notifyd.store.database import Database, DatabaseError
+from notifyd.store.set_aside import SetAside
 
 
 class Takeover:
@@ -21,16 +22,15 @@ class Takeover:
         self._retry = settings.retry
         self._lease = settings.processor.lease
         self._first_seen: dict[str | None, float] = {}
-        self._set_aside_until: dict[int, float] = {}
+        self._set_aside = SetAside(database, "recorded", seconds=self._lease)
 
     def run(self, own_claims: Collection[str]) -> None:
         """After an outage, the rows' owners get one lease in which to record first."""
         if self._database.up_for() < self._lease:
             return
         now = time.monotonic()
-        self._set_aside_until = {row_id: end for row_id, end in self._set_aside_until.items() if end > now}
         abandoned = leases.abandoned(
-            self._database, own_claims, lease=self._lease, max_age=self._retry.max_age, but_not=self._set_aside_until
+            self._database, own_claims, lease=self._lease, max_age=self._retry.max_age, excluding=self._set_aside.ids()
         )
         self._first_seen = {row.claim: self._first_seen.get(row.claim, now) for row, _ in abandoned}
 
@@ -44,14 +44,12 @@ class Takeover:
                     changes.append((row, change))
             except Exception as error:  # its internal columns were edited by hand
                 log.error("row_failed", id=row.id, exc_info=error)
-                self._set_aside_until[row.id] = now + self._lease
+                self._set_aside.add(row.id)
 
-        versions = states.write_each(self._database, [change for _, change in changes], on_refusal=self._set_aside)
+        versions = states.write_each(self._database, [change for _, change in changes], on_refusal=self._refused)
         for (row, change), version in zip(changes, versions, strict=True):
             if version:
                 self._recorder.written(change.row, doubt_about(row))
 
-    def _set_aside(self, row: Row, error: DatabaseError) -> None:
-        log.error("record_refused", id=row.id, error=str(error))
-        refusals.note(self._database, row.id, "recorded", str(error))
-        self._set_aside_until[row.id] = time.monotonic() + self._lease
+    def _refused(self, row: Row, error: DatabaseError) -> None:
+        self._set_aside.refused(row.id, error)

@@ -117,7 +117,7 @@ class Writer:
                     self._commit(*work)
                     self._renew_leases()
             except Exception as error:
-                self._report(error)
+                self._log_failure(error)
                 time.sleep(min(_RETRY_DELAY, self._heartbeat))
 
     def _wait_for_work(self) -> tuple[_HandOvers, list[Write]] | None:
@@ -204,7 +204,7 @@ class Writer:
         with self._changed:
             self._renew_at = now + self._heartbeat if self._held else math.inf
 
-    def _report(self, error: Exception) -> None:
+    def _log_failure(self, error: Exception) -> None:
         if not isinstance(error, DatabaseError):
             log.error("job_failed", job="processor", exc_info=error)
         elif not isinstance(error, DatabaseDown) and self._last_error != str(error):

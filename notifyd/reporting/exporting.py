@@ -10,7 +10,7 @@ from notifyd.mail import content as columns
 from notifyd.mail.compose import Stamp
 from notifyd.mail.content import Content, InvalidMail, RenderingFailed
 from notifyd.mail.reading import Reading, read
-from notifyd.store import reports
+from notifyd.store import stories
 from notifyd.store.database import Database
 from notifyd.store.reports import Report
 
@@ -46,9 +46,9 @@ def reading(database: Database, settings: CommonSettings, row_id: int) -> Readin
 
 
 def _load(database: Database, settings: CommonSettings, row_id: int) -> tuple[Report, Content, Builder]:
-    if not (row := reports.content(database, row_id)):
+    if not (row := stories.content(database, row_id)):
         raise NoMail(f"no row has the id {row_id}")
-    if row["merged_into"] not in (None, row_id) and not (row := reports.content(database, row["merged_into"])):
+    if row["merged_into"] not in (None, row_id) and not (row := stories.content(database, row["merged_into"])):
         raise NoMail(f"row {row_id} was merged into a digest, which has been deleted")
     if row["is_purged"]:
         raise NoMail(f"the content of row {row['id']} was removed, by janitor.body_retention or by erase")

@@ -9,11 +9,11 @@ from notifyd.config.settings import CommonSettings
 from notifyd.mail.content import Content, InvalidMail, recipients
 from notifyd.reporting.holdups import Holdups
 from notifyd.reporting.wording import feedback_in_words, holdups_in_words, moment, refusal_in_words
-from notifyd.store import refusals, reports, suppressions
+from notifyd.store import refusals, stories, suppressions
 from notifyd.store.database import Database
 from notifyd.store.reports import Report
 
-_TEXTS = (*reports.HEAD_COLUMNS, "route", "message_id", "idempotency_key", "last_error")
+_TEXTS = (*stories.HEAD_COLUMNS, "route", "message_id", "idempotency_key", "last_error")
 _TIMES = ("created_at", "send_after", "expires_at", "handed_over_at", "finished_at", "archived_at", "purged_at")
 _NUMBERS = ("priority", "uncertain_attempts", "retry_of", "retried_as", "merged_into")
 _TRIES = {
@@ -34,7 +34,7 @@ _ENDINGS = {
 
 
 def story(database: Database, settings: CommonSettings, row_id: int) -> Report | None:
-    if not (found := reports.story(database, row_id)):
+    if not (found := stories.story(database, row_id)):
         return None
     found["refused"] = next(map(refusal_in_words, refusals.current(database, row_id)), None)
     if waiting := found["waiting"]:
@@ -68,7 +68,7 @@ def facts(row: Report) -> list[tuple[str, object]]:
 
 def standings(row: Report) -> list[tuple[str, str, str | None]]:
     return [
-        (address, f"{each['status']}{', may have it' * bool(each.get('may_have_it'))}", each.get("reply"))
+        (address, f"{each['status']}, may have it" if each.get("may_have_it") else each["status"], each.get("reply"))
         for address, each in row["recipient_status"].items()
     ]
 

@@ -2,11 +2,9 @@
 
 import re
 
+from notifyd.smtp.faults import words
+
 MAX_DIAGNOSTIC_LENGTH = 4000
-
-
-def words(*patterns: str) -> re.Pattern[str]:
-    return re.compile("|".join(patterns), re.IGNORECASE)
 
 
 # Not a piece of an IP address or of a version number.

@@ -4,9 +4,10 @@ import contextlib
 import socket
 import ssl
 from functools import cached_property
+from pathlib import Path
 
 from notifyd.addresses import AddressError, ascii_domain
-from notifyd.config.settings import RelaySettings
+from notifyd.config.relays import RelaySettings
 from notifyd.config.values import is_loopback
 from notifyd.smtp import login
 from notifyd.smtp.faults import Reply
@@ -69,10 +70,7 @@ class Dialer:
     @cached_property
     def _tls(self) -> ssl.SSLContext:
         settings = self._settings
-        context = ssl.create_default_context(cafile=settings.ca_file)
-        if settings.ca_file:
-            # From Python 3.13 on this is set, and refuses a CA that a plain `openssl req -x509` made.
-            context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        context = tls_context(settings.ca_file)
         if settings.client_certificate_file:
             context.load_cert_chain(settings.client_certificate_file, settings.client_key_file, password="")
         return context
@@ -143,6 +141,14 @@ class Dialer:
             untried = usable[1:] if reply.code >= 500 and usable[:1] != self._has_worked else []
             raise _LoginRefused(f"login refused (check username and password): {reply}", untried)
         self._has_worked = usable[:1]
+
+
+def tls_context(ca_file: Path | None) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=ca_file)
+    if ca_file:
+        # From Python 3.13 on this is set, and refuses a CA that a plain `openssl req -x509` made.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
 
 
 def _ask(wire: Wire, command: str) -> Reply:

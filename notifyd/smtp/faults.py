@@ -59,7 +59,7 @@ class Verdict(NamedTuple):
         return self.codes.startswith("5")
 
 
-def _words(*patterns: str) -> re.Pattern[str]:
+def words(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns), re.IGNORECASE)
 
 
@@ -67,26 +67,26 @@ _ENHANCED_CODE = re.compile(r"#?[245]\.(\d{1,3}\.\d{1,3})\b")
 # A word in a quoted address or link means nothing, nor does what Postfix puts before any refusal of RCPT.
 _NOISE = re.compile(r"<[^>]*>|\S+@\S+|https?://\S+|Recipient address rejected:")
 
-_TOO_MANY_RECIPIENTS = _words(r"too many (recipients|rcpt)", r"recipient (limit|count)", r"max\w* .{0,20}recipients")
-_PER_PERIOD = _words(r"\b(daily|hourly|day|hour|minute|rate)\b")
-_THEIR_MAILBOX = _words(r"mailbox", r"inbox", r"trying to (reach|contact)", r"recipient'?s? (address|account|is)")
-_THROTTLING = _words(
+_TOO_MANY_RECIPIENTS = words(r"too many (recipients|rcpt)", r"recipient (limit|count)", r"max\w* .{0,20}recipients")
+_PER_PERIOD = words(r"\b(daily|hourly|day|hour|minute|rate)\b")
+_THEIR_MAILBOX = words(r"mailbox", r"inbox", r"trying to (reach|contact)", r"recipient'?s? (address|account|is)")
+_THROTTLING = words(
     r"throttl",
     r"rate.?limit|\brate\b.{0,20}exceeded|sending rate|unusual rate|too fast|slow down",
     r"(daily|hourly|sending|submission|message|relay|account|sender).{0,30}quota",
     r"(daily|hourly|sending|relay).{0,30}limit|per (day|hour|minute|second)|limited to \d+ messages",
     r"too many (messages|e?mails|connections|concurrent|login)|concurren|\bcredits\b|probation",
 )
-_LOGIN = _words(
+_LOGIN = words(
     r"authentication (is )?(required|failed|unsuccessful)",
     r"not authenticated|must authenticate|must issue a starttls",
 )
-_ACCOUNT_CODES = _words(r"4\.5$", r"7\.(8|30|57|139)$", r"2\.25[1345]$")
-_SETTINGS = _words(
+_ACCOUNT_CODES = words(r"4\.5$", r"7\.(8|30|57|139)$", r"2\.25[1345]$")
+_SETTINGS = words(
     r"relay|auth|log.?in|sender|\bfrom\b|client host|\b(helo|ehlo|ip|spf|dkim|dmarc|rdns|ptr)\b",
     r"access denied|not (permitted|allowed|verified)|(block|black).?list|blocked|spamhaus|sandbox",
 )
-_SOME_LIMIT = _words(r"limit|quota|exceed|too many")
+_SOME_LIMIT = words(r"limit|quota|exceed|too many")
 _TOO_LARGE = ("3.4", "2.3")
 _NO_SUCH_RECIPIENT = ("1.1", "1.2", "1.3", "1.6", "1.10")
 

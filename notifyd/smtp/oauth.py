@@ -10,7 +10,7 @@ import urllib.request
 from typing import Any, Protocol
 
 from notifyd import pulse
-from notifyd.config.settings import OAuth2Settings
+from notifyd.config.relays import OAuth2Settings
 from notifyd.config.values import is_loopback
 from notifyd.text import excerpt, redacted
 

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from notifyd.config.settings import RelaySettings
+from notifyd.config.relays import RelaySettings
 from notifyd.smtp.faults import Fate, Reply, Stage, Verdict, verdict
 from notifyd.smtp.wire import ConnectionLost, Wire
 
@@ -73,7 +73,7 @@ class Session:
 
     def offer(self, envelope: Envelope) -> Verdicts:
         """Send everything but the final dot. The relay is ready to take the mail for whoever has no verdict."""
-        verdicts = self._screen(envelope)
+        verdicts = self._unfit(envelope)
         recipients = [each for each in envelope.recipients if each not in verdicts]
         if not recipients:
             return verdicts
@@ -126,7 +126,7 @@ class Session:
 
     def send_dot(self, *, then: Envelope | None) -> None:
         commands = []
-        if then and self.can_carry(then) and not self._screen(then):
+        if then and self.can_carry(then) and not self._unfit(then):
             self._announced, commands = then, self._commands(then, then.recipients)
         self._in_data = False
         with contextlib.suppress(ConnectionLost):  # reading the reply will tell
@@ -150,7 +150,7 @@ class Session:
         self.is_open = False
         self._wire.close()
 
-    def _screen(self, envelope: Envelope) -> Verdicts:
+    def _unfit(self, envelope: Envelope) -> Verdicts:
         """Refuse what the relay has said it can't take."""
         if 0 < self._max_size < len(envelope.data):
             reason = f"too large: {len(envelope.data):,} bytes, and the relay's SIZE limit is {self._max_size:,}"
@@ -227,8 +227,9 @@ class Session:
         try:
             for start in range(0, len(data), _SLICE):  # so that a large mail isn't copied whole
                 piece = data[start : start + _SLICE]
-                starts_a_line = not start or data[start - 1 : start] == b"\n"
-                self._wire.write(b"." * (starts_a_line and piece.startswith(b".")) + piece.replace(b"\n.", b"\n.."))
+                if piece.startswith(b".") and data[start - 1 : start] in (b"", b"\n"):
+                    piece = b"." + piece
+                self._wire.write(piece.replace(b"\n.", b"\n.."))
         except ConnectionLost:
             if self._wire.readable_within(0):  # it may have said why before hanging up
                 raise _Refused(self._wire.read()) from None

@@ -26,7 +26,7 @@ _UNCONCLUDED = f"""
 
 _KEPT = ", ".join(name for name in columns.ARCHIVED if name != "finished_at")
 _CHOSEN = f"""
-    {IS_CURRENT} AND id <> ALL(%(but_not)s::bigint[])
+    {IS_CURRENT} AND id <> ALL(%(excluding)s::bigint[])
     AND (%(only)s::bigint[] IS NULL OR id = ANY(%(only)s::bigint[]))
 """
 _FINISHED = f"""
@@ -73,17 +73,17 @@ class Chore:
     age: float = 0
 
     def do(
-        self, database: Database, *, after: int = 0, but_not: Sequence[int] = (), only: Sequence[int] | None = None
+        self, database: Database, *, after: int = 0, excluding: Sequence[int] = (), only: Sequence[int] | None = None
     ) -> tuple[int, int]:
         """Returns how many rows it did, and the `after` for the next batch."""
-        [done] = database.execute(self.statement, self._values(after, but_not, only), slow=True)
+        [done] = database.execute(self.statement, self._values(after, excluding, only), slow=True)
         return done["count"], done["max"] or after
 
-    def next_ids(self, database: Database, *, after: int, but_not: Sequence[int]) -> list[int]:
-        return [row["id"] for row in database.execute(self.rows, self._values(after, but_not, None), slow=True)]
+    def next_ids(self, database: Database, *, after: int, excluding: Sequence[int]) -> list[int]:
+        return [row["id"] for row in database.execute(self.rows, self._values(after, excluding, None), slow=True)]
 
-    def _values(self, after: int, but_not: Sequence[int], only: Sequence[int] | None) -> dict[str, Any]:
-        chosen = {"after": after, "but_not": list(but_not), "only": None if only is None else list(only)}
+    def _values(self, after: int, excluding: Sequence[int], only: Sequence[int] | None) -> dict[str, Any]:
+        chosen = {"after": after, "excluding": list(excluding), "only": None if only is None else list(only)}
         return chosen | {"age": self.age, "rows": BATCH_ROWS, "bytes": BATCH_BYTES}
 
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from notifyd.claimed import HUGE, Claimed, Columns, Want
-from notifyd.log import log
 from notifyd.store import picking, refusals
 from notifyd.store.database import BY_INDEX, Database, DatabaseDown, DatabaseError, Found
 from notifyd.store.fragments import CONTENT, CONTENT_SIZE, MAY_HAVE_GONE
+from notifyd.store.set_aside import SetAside
 from notifyd.store.states import STATE, to_row
 
 SMALL_CONTENT = 64_000
@@ -49,13 +49,12 @@ class Claims:
         self._database = database
         self._on_set_aside = on_set_aside
         self._durations = {"lease": lease, "max_age": max_age}
-        self._set_aside_until: dict[int, float] = {}
-        """Rows that PostgreSQL won't let be claimed. Only the thread that claims uses this."""
+        self._set_aside = SetAside(database, "claimed", seconds=_SET_ASIDE_FOR)
 
     def claim(self, want: Want) -> list[Claimed]:
         """Due rows, in the order in which they should go."""
         for choice in picking.CHOICES[want.pick]:
-            values = want._asdict() | self._durations | {"chance": random.random(), "set_aside": self._set_aside()}
+            values = want._asdict() | self._durations | {"chance": random.random(), "set_aside": self._set_aside.ids()}
             try:
                 claims = [self._claim(choice, values)]
             except DatabaseDown:
@@ -75,7 +74,7 @@ class Claims:
 
     def seconds_until_due(self, route: str) -> float:
         """Until a waiting row is due; a minute at most, if there is any."""
-        wait = self._database.value(picking.NEXT_DUE, {"route": route, "set_aside": self._set_aside()})
+        wait = self._database.value(picking.NEXT_DUE, {"route": route, "set_aside": self._set_aside.ids()})
         return math.inf if wait is None else float(wait)
 
     def seconds_until_a_digest(self, routes: Collection[str]) -> float:
@@ -99,17 +98,10 @@ class Claims:
         return [each for _, each in refusals.sparing_the_rest(ids, claim, self._refused)]
 
     def _refused(self, row_id: int, error: DatabaseError) -> None:
-        if len(self._set_aside_until) >= _MOST_SET_ASIDE:
+        if len(self._set_aside) >= _MOST_SET_ASIDE:
             raise error
-        self._set_aside_until[row_id] = time.monotonic() + _SET_ASIDE_FOR
-        log.error("record_refused", id=row_id, error=str(error))
-        refusals.note(self._database, row_id, "claimed", str(error))
+        self._set_aside.refused(row_id, error)
         self._on_set_aside()
-
-    def _set_aside(self) -> list[int]:
-        now = time.monotonic()
-        self._set_aside_until = {row_id: end for row_id, end in self._set_aside_until.items() if end > now}
-        return list(self._set_aside_until)
 
     def _load(self, values: dict[str, Any]) -> list[Claimed]:
         try:

@@ -47,8 +47,8 @@ def _runner(connection: object, runners: Mapping[str, Runner], expected: str) ->
     raise TypeError(f"got {type(connection).__name__}, and needs a connection or session of {expected}")
 
 
-def _with_percents(sql: str) -> str:
-    return _PLACEHOLDER.sub("%s", sql.replace("%", "%%"))
+def _for_psycopg(sql: str, values: Sequence[Any]) -> tuple[str, Sequence[Any] | None]:
+    return (_PLACEHOLDER.sub("%s", sql.replace("%", "%%")), values) if values else (sql, None)
 
 
 def _returns_rows(sql: str) -> bool:
@@ -58,7 +58,7 @@ def _returns_rows(sql: str) -> bool:
 
 def _on_cursor(cursor: Any, sql: str, values: Sequence[Any]) -> Rows:
     with cursor:
-        cursor.execute(_with_percents(sql), values) if values else cursor.execute(sql)
+        cursor.execute(*_for_psycopg(sql, values))
         return list(cursor.fetchall()) if _returns_rows(sql) else []
 
 
@@ -97,7 +97,7 @@ async def _on_async_psycopg(connection: Any, sql: str, values: Sequence[Any]) ->
     from psycopg import AsyncCursor, rows
 
     async with AsyncCursor(connection, row_factory=rows.tuple_row) as cursor:
-        await (cursor.execute(_with_percents(sql), values) if values else cursor.execute(sql))
+        await cursor.execute(*_for_psycopg(sql, values))
         return await cursor.fetchall() if _returns_rows(sql) else []
 
 

@@ -19,6 +19,7 @@ MAY_HAVE_GONE = "(status IN ('done', 'partial', 'uncertain', 'merged') OR uncert
 MAY_HAVE_REACHED_SOMEBODY = """(uncertain_attempts > 0 OR recipient_status @? '$.*.status ? (@ == "sent")')"""
 ROUTE = "coalesce(nullif(lower(btrim(substr(route, 1, 100))), ''), 'default')"
 """The name of a row's route. It is cut, since an index entry that is too long would fail the INSERT."""
+UNLESS_LOCKED = "FOR NO KEY UPDATE SKIP LOCKED"
 ADDRESSEES = "notifyd.addressees(recipient, cc, bcc)"
 
 _JSON_CONTENT = [name for name in columns.CONTENT if columns.WRITTEN[name] == "jsonb"]

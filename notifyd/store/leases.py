@@ -36,11 +36,11 @@ def renew(database: Database, claims: Collection[str], *, lease: float) -> None:
 
 
 def abandoned(
-    database: Database, own: Collection[str], *, lease: float, max_age: float, but_not: Collection[int] = ()
+    database: Database, own: Collection[str], *, lease: float, max_age: float, excluding: Collection[int] = ()
 ) -> list[tuple[Row, datetime]]:
     """Others' rows whose lease has run out, each with the time of its hand-over."""
     found = database.execute(
-        _ABANDONED, {"own": list(own), "lease": lease, "max_age": max_age, "except": list(but_not)}
+        _ABANDONED, {"own": list(own), "lease": lease, "max_age": max_age, "except": list(excluding)}
     )
     return [(to_row(each), datetime.fromtimestamp(each["at"], UTC)) for each in found]
 

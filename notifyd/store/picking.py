@@ -4,7 +4,7 @@ import functools
 
 from notifyd.claimed import Pick
 from notifyd.store.database import BY_INDEX
-from notifyd.store.fragments import CLAIMABLE, COLLECTING, ROUTE
+from notifyd.store.fragments import CLAIMABLE, COLLECTING, ROUTE, UNLESS_LOCKED
 from notifyd.store.schema import IS_CURRENT, REVISION
 
 _WAITING = f"{CLAIMABLE} AND {ROUTE} = %(route)s"
@@ -33,7 +33,6 @@ def _priorities(due_by: str) -> str:
     """
 
 
-_LOCKED = "FOR NO KEY UPDATE SKIP LOCKED"
 _UNTRIED = "last_error IS NULL"
 _NEW_AND_URGENT = "level > %(above_priority)s AND due_at > now() - make_interval(secs => %(due_within)s)"
 
@@ -43,7 +42,7 @@ def _most_urgent(condition: str, order: str = "due_at, id") -> str:
         SELECT id FROM priorities, LATERAL (
             SELECT id FROM notifyd.queue WHERE {_WAITING} AND priority = level AND due_at <= now()
                 AND {_NOT_SET_ASIDE} AND {condition}
-            ORDER BY {order} LIMIT %(limit)s {_LOCKED}
+            ORDER BY {order} LIMIT %(limit)s {UNLESS_LOCKED}
         ) AS due LIMIT %(limit)s
     """
 
@@ -56,7 +55,7 @@ def _at_random(condition: str) -> str:
             WHERE id >= (SELECT min(id) + ((max(id) - min(id)) * %(chance)s)::bigint FROM notifyd.queue)
             ORDER BY id LIMIT 1000
         )) AND ({_WAITING} AND due_at <= now() AND {_NOT_SET_ASIDE} AND {condition}) IS TRUE
-        ORDER BY id LIMIT 1 {_LOCKED}
+        ORDER BY id LIMIT 1 {UNLESS_LOCKED}
     """
 
 
@@ -71,7 +70,7 @@ CHOICES = {
 }
 
 
-AMONG_IDS = f"SELECT id FROM notifyd.queue WHERE id = ANY(%(ids)s::bigint[]) AND {CLAIMABLE} {_LOCKED}"
+AMONG_IDS = f"SELECT id FROM notifyd.queue WHERE id = ANY(%(ids)s::bigint[]) AND {CLAIMABLE} {UNLESS_LOCKED}"
 
 
 @functools.cache

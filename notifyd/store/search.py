@@ -34,7 +34,8 @@ from notifyd.rows import Status
 from notifyd.store.database import Database, Found
 from notifyd.store.fragments import ROUTE
 from notifyd.store.models import SCHEMA, Audit, Queue
-from notifyd.store.reports import Report, with_json_parsed
+from notifyd.store.reports import Report
+from notifyd.store.stories import with_json_parsed
 
 _RECENT_ROWS = 5000
 _MOST_WORDS = 10
@@ -141,7 +142,7 @@ def _conditions(rows: FromClause, wanted: Filter) -> Iterator[ColumnElement[bool
         yield _mentions(row.subject, wanted.subject)
     for key, value in wanted.metadata:
         # On a command line, 48213 may be the number or the text.
-        forms = [json.dumps(value), *[value] * bool(_JSON_SCALAR.fullmatch(value))]
+        forms = [json.dumps(value), value] if _JSON_SCALAR.fullmatch(value) else [json.dumps(value)]
         objects = [literal(f"{{{json.dumps(key)}: {each}}}", Text) for each in forms]
         yield or_(*(row.metadata.contains(cast(each, JSONB)) for each in objects))
 

@@ -50,7 +50,8 @@ def of_each(database: Database, addresses: Collection[str]) -> dict[str, list[Fo
     by_address: dict[str, list[Found]] = {address: [] for address in addresses}
     for found in database.execute(_OF_EACH, {"spellings": "\n".join(meant)}):
         for address in meant[found.pop("spelling")]:
-            by_address[address] += [found] * (found not in by_address[address])
+            if found not in by_address[address]:
+                by_address[address].append(found)
     return by_address
 
 

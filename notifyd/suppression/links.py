@@ -31,7 +31,7 @@ class Subscription(NamedTuple):
     locale: str | None
 
 
-class Tokens:
+class LinkTokens:
     """Both methods raise DatabaseError, until the key has been read once."""
 
     def __init__(self, database: Database) -> None:

@@ -21,7 +21,7 @@ _LATE = 900
 _GIVEN_UP = {"uncertain": "may or may not have been sent", "expired": "expired unsent"}
 
 
-class Need(NamedTuple):
+class Problem(NamedTuple):
     text: str
     link: str | None = None
 
@@ -39,13 +39,14 @@ class Bar(NamedTuple):
 def overview(database: Database, settings: CommonSettings) -> Report:
     """A part that there was no time for is None."""
     queue = hours = errors = None
-    needs = [
-        Need(f"Row {each['id']}: {refusal_in_words(each)}", f"mail/{each['id']}") for each in refusals.current(database)
+    problems = [
+        Problem(f"Row {each['id']}: {refusal_in_words(each)}", f"mail/{each['id']}")
+        for each in refusals.current(database)
     ]
     has_daemon = bool(routes.served(database))
     with contextlib.suppress(TimedOut):
         queue = queue_state(database, settings)
-        needs += _of_the_queue(queue, has_daemon)
+        problems += _of_the_queue(queue, has_daemon)
     with contextlib.suppress(TimedOut):
         errors = reports.commonest_errors(database)
     came_back = {}
@@ -53,8 +54,8 @@ def overview(database: Database, settings: CommonSettings) -> Report:
         came_back = suppressions.feedback_of_last_day(database)
         hours = reports.outcomes_by_hour(database)
     outcomes = sum((Counter[str](each["outcomes"]) for each in hours or []), Counter[str]())
-    needs += [
-        Need(f"{outcomes[status]:,} in the last day {words}", f"search?status={status}&since=1d")
+    problems += [
+        Problem(f"{outcomes[status]:,} in the last day {words}", f"search?status={status}&since=1d")
         for status, words in _GIVEN_UP.items()
         if outcomes[status]
     ]
@@ -65,19 +66,19 @@ def overview(database: Database, settings: CommonSettings) -> Report:
         "bars": bars,
         "outcomes": outcomes,
         "came_back": came_back,
-        "needs": needs,
+        "problems": problems,
     }
 
 
-def _of_the_queue(queue: Report, has_daemon: bool) -> Iterator[Need]:
+def _of_the_queue(queue: Report, has_daemon: bool) -> Iterator[Problem]:
     if queue["due"] and not has_daemon:
-        yield Need("Mail is due, and no daemon is running")
+        yield Problem("Mail is due, and no daemon is running")
     for name, route in queue["routes"].items():
-        yield from (Need(words[0].upper() + words[1:]) for words in holdups_in_words(name, route).values())
+        yield from (Problem(words[0].upper() + words[1:]) for words in holdups_in_words(name, route).values())
         if (age := route["oldest_due_age_s"] or 0) > _LATE:
-            yield Need(f"Mail on the route {name} has been due for {span(age)}", "search?status=incomplete")
+            yield Problem(f"Mail on the route {name} has been due for {span(age)}", "search?status=incomplete")
     for slow in queue["relays_slow"]:
-        yield Need(f"Relay {slow['relay']} has left {slow['dots']} unanswered, for up to {span(slow['oldest_s'])}")
+        yield Problem(f"Relay {slow['relay']} has left {slow['dots']} unanswered, for up to {span(slow['oldest_s'])}")
 
 
 def _bar(hour: Report) -> Bar:

@@ -21,8 +21,8 @@ from notifyd.store.database import DatabaseDown, DatabaseError, TimedOut
 from notifyd.store.fragments import LAST_ID
 from notifyd.text import printable
 from notifyd.web import sandbox, searching
-from notifyd.web.hurrying import HurriedDatabase, start_the_clock
 from notifyd.web.overview import TONES, overview
+from notifyd.web.time_limit import TimeLimitedDatabase, start_the_clock
 
 _STATEMENT_TIMEOUT = 20
 _BODY_SECONDS = 15
@@ -64,7 +64,7 @@ def pages_app(settings: CommonSettings) -> Flask:
 class _Pages:
     def __init__(self, settings: CommonSettings) -> None:
         self._settings = settings
-        self._database = HurriedDatabase(settings.database.url, timeout=_STATEMENT_TIMEOUT)
+        self._database = TimeLimitedDatabase(settings.database.url, timeout=_STATEMENT_TIMEOUT)
 
     def overview(self) -> str:
         return render_template("overview.html", **overview(self._database, self._settings))

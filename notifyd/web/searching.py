@@ -14,7 +14,7 @@ from notifyd.rows import Status
 from notifyd.store import reports, search
 from notifyd.store.database import Database, TimedOut
 from notifyd.store.reports import Report
-from notifyd.web.hurrying import seconds_left
+from notifyd.web.time_limit import seconds_left
 
 PAGE_ROWS = 50
 MAX_FIELD_LENGTH = 1000

@@ -9,7 +9,7 @@ from werkzeug.exceptions import HTTPException, NotFound
 from notifyd.log import log
 from notifyd.store import suppressions
 from notifyd.store.database import Database, DatabaseDown, DatabaseError
-from notifyd.suppression.links import Tokens
+from notifyd.suppression.links import LinkTokens
 
 _OWN_PAGE = Path(__file__).with_name("templates") / "unsubscribe.html"
 _HEADERS = {
@@ -28,7 +28,7 @@ def unsubscribe_app(database: Database, page: Path | None) -> Flask:
     page = page or _OWN_PAGE
     pages = jinja2.Environment(loader=jinja2.FileSystemLoader(page.parent, "utf-8-sig"), autoescape=True)
     pages.get_template(page.name)
-    tokens = Tokens(database)
+    tokens = LinkTokens(database)
     app = Flask("unsubscribe", root_path=str(_OWN_PAGE.parent), static_folder=None)
     app.url_map.merge_slashes = False  # which would redirect
 

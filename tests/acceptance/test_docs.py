@@ -18,7 +18,8 @@ from sqlalchemy import MetaData, NullPool, create_engine
 
 from notifyd import metrics
 from notifyd.config.loading import load_settings
-from notifyd.config.settings import DkimSettings, ImapSettings, OAuth2Settings, Settings
+from notifyd.config.relays import OAuth2Settings
+from notifyd.config.settings import DkimSettings, ImapSettings, Settings
 from notifyd.demo.daemon import EXAMPLE_TEMPLATES
 from notifyd.mail.content import Content
 from notifyd.processor.actions import Event

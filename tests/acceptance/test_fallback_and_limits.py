@@ -59,13 +59,14 @@ def test_a_fallback_is_used_while_the_relay_is_down_and_left_when_it_returns(sit
 def test_the_rate_limit_spans_connections_and_counts_recipients(site, relay):
     site.configure(smtp={"rate_limit": "20/s", "connections": 4})
     for n in range(11):
-        site.insert(f"a{n}@example.com, b{n}@example.com")
+        site.insert(", ".join(f"{name}{n}@example.com" for name in "abcd"))
     site.run_once()
     first_to_last = site.value(
         "SELECT extract(epoch FROM max(handed_over_at) - min(handed_over_at)) FROM notifyd.audit"
     )
     assert len(relay.mails) == 11
-    assert first_to_last > 0.75  # a second, less however late the first one was
+    # Two seconds, less however late the first was. Counted by mail or by connection, it would be half a second.
+    assert first_to_last > 1
 
 
 def test_urgent_mail_overtakes_a_throttled_backlog(site, relay):

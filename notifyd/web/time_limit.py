@@ -20,7 +20,7 @@ def seconds_left() -> float:
     return float(g.deadline - time.monotonic())
 
 
-class HurriedDatabase(Database):
+class TimeLimitedDatabase(Database):
     def execute(self, statement: str, values: Mapping[str, Any] | None = None, *, slow: bool = False) -> list[Found]:
         """Raises TimedOut."""
         milliseconds = int(1000 * max(seconds_left(), _LEAST))
