@@ -33,6 +33,7 @@ class Want(NamedTuple):
     limit: int
     above_priority: int = 0
     due_within: float = 0
+    may_be_huge: bool = True
 
     @property
     def is_for_a_probe(self) -> bool:
@@ -58,6 +59,10 @@ class Claimed:
     clock_offset: float
     anybody_is_blocked: bool = False
     """If not, a row with no category needs no look at the suppressions."""
+
+    @property
+    def is_huge(self) -> bool:
+        return self.size >= HUGE
 
     def database_time(self, now: float) -> datetime:
         """A monotonic time by the database's clock, whatever the host's says."""

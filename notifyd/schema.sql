@@ -486,7 +486,8 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION notifyd.reported_mail(given_id text, relay_ids text[], who text)
-RETURNS TABLE (row_id bigint, address text, its_category text) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET plan_cache_mode = force_custom_plan AS $$
+RETURNS TABLE (row_id bigint, address text, its_category text) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_custom_plan SET jit = off AS $$
 DECLARE
     bare_id text := btrim(given_id, E'<> \t\r\n');
 BEGIN
@@ -574,16 +575,18 @@ BEGIN
     FOR name, older IN SELECT * FROM unnest(ARRAY['pauses', 'daemons', 'usage', 'reservations', 'refusals', 'refresh_tokens', 'mailboxes', 'suppressions', 'feedback', 'link_key'], ARRAY['outages', 'outages', 'outages', 'outages', 'outages', 'outages', 'outages', 'audit', 'audit', 'audit']) LOOP
         FOR given IN
             SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS grantee
-            FROM pg_class, aclexplode(relacl) WHERE oid = ('notifyd.' || older)::regclass
+            FROM pg_class, aclexplode(relacl) WHERE oid = ('notifyd.' || older)::regclass AND name <> 'link_key'
         LOOP
             EXECUTE 'GRANT ' || given.privilege_type || ' ON notifyd.' || name || ' TO ' || given.grantee;
         END LOOP;
         EXECUTE 'ALTER TABLE notifyd.' || name || ' OWNER TO ' || owner::text;
     END LOOP;
+    -- Only daemons, since the key can make anyone's unsubscribe link.
     FOR given IN
         SELECT grantee::regrole::text AS grantee FROM pg_class, aclexplode(relacl)
         WHERE oid = 'notifyd.audit'::regclass AND privilege_type = 'INSERT' AND grantee <> 0
     LOOP
+        EXECUTE 'GRANT SELECT ON notifyd.link_key TO ' || given.grantee;
         EXECUTE 'GRANT EXECUTE ON FUNCTION notifyd.suppress, notifyd.set_subscribed, notifyd.reported_mail, notifyd.record_feedback, notifyd.report TO ' || given.grantee;
     END LOOP;
     -- So that `check` can tell when the sequence is behind the ids in use.

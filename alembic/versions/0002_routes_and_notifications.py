@@ -319,7 +319,8 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION notifyd.reported_mail(given_id text, relay_ids text[], who text)
-RETURNS TABLE (row_id bigint, address text, its_category text) {AS_OWNER} SET plan_cache_mode = force_custom_plan AS $$
+RETURNS TABLE (row_id bigint, address text, its_category text) {AS_OWNER}
+SET plan_cache_mode = force_custom_plan SET jit = off AS $$
 DECLARE
     bare_id text := btrim(given_id, E'<> \t\r\n');
 BEGIN
@@ -416,16 +417,18 @@ BEGIN
     FOR name, older IN SELECT * FROM unnest(ARRAY{list(NEW_TABLES)}, ARRAY{list(NEW_TABLES.values())}) LOOP
         FOR given IN
             SELECT privilege_type, CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END AS grantee
-            FROM pg_class, aclexplode(relacl) WHERE oid = ('notifyd.' || older)::regclass
+            FROM pg_class, aclexplode(relacl) WHERE oid = ('notifyd.' || older)::regclass AND name <> 'link_key'
         LOOP
             EXECUTE 'GRANT ' || given.privilege_type || ' ON notifyd.' || name || ' TO ' || given.grantee;
         END LOOP;
         EXECUTE 'ALTER TABLE notifyd.' || name || ' OWNER TO ' || owner::text;
     END LOOP;
+    -- Only daemons, since the key can make anyone's unsubscribe link.
     FOR given IN
         SELECT grantee::regrole::text AS grantee FROM pg_class, aclexplode(relacl)
         WHERE oid = 'notifyd.audit'::regclass AND privilege_type = 'INSERT' AND grantee <> 0
     LOOP
+        EXECUTE 'GRANT SELECT ON notifyd.link_key TO ' || given.grantee;
         EXECUTE 'GRANT EXECUTE ON FUNCTION {in_schema(DAEMON_FUNCTIONS)} TO ' || given.grantee;
     END LOOP;
     -- So that `check` can tell when the sequence is behind the ids in use.

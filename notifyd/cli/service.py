@@ -14,7 +14,7 @@ from notifyd.config.settings import LogSettings
 from notifyd.config.values import parse_database_url
 from notifyd.log import configure_logging, log, silence_logging
 from notifyd.store import schema
-from notifyd.store.database import Database, DatabaseError
+from notifyd.store.database import Database, DatabaseError, NotPermitted
 
 
 def _url(text: str | None) -> SecretStr | None:
@@ -39,8 +39,13 @@ def migrate(
 
     silence_logging()
     settings = load_common_settings(config, database_url=_url(database))
-    wake = settings.processor.wake_on_insert
-    migrations.migrate(Database(settings.database.url), wake_on_insert=wake, say=complain)
+    # With --database there may be no settings, and the default must not undo what they chose.
+    is_chosen = database is None or "wake_on_insert" in settings.processor.model_fields_set
+    wanted = settings.processor.wake_on_insert if is_chosen else None
+    try:
+        wake = migrations.migrate(Database(settings.database.url), wake_on_insert=wanted, say=complain)
+    except NotPermitted as error:
+        raise Failure(f"{error}; run this as the schema's owner, whose URL --database takes") from None
     output.line(f"The schema is at revision {schema.REVISION}, and wake-ups on insert are {'on' if wake else 'off'}.")
 
 

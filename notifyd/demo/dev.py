@@ -20,7 +20,7 @@ from notifyd.mail.content import InvalidMail
 from notifyd.mail.reading import read
 from notifyd.store import migrations, reports
 from notifyd.store.database import Database, DatabaseDown
-from notifyd.store.schema import stored_revision, wake_trigger_is_on
+from notifyd.store.schema import stored_revision
 from notifyd.web import serving
 from notifyd.web.pages import pages_app
 from notifyd.web.unsubscribe import unsubscribe_app
@@ -72,15 +72,12 @@ def develop(own_url: SecretStr | None, templates: Path, say: Callable[[str], Non
 
 def _migrate_unless_real(database: Database) -> bool:
     """Returns whether an insert wakes the daemon, which stays as it was."""
-    is_new = stored_revision(database) is None
-    if not is_new and (relay := database.value(_REAL_RELAY, slow=True)):
+    if stored_revision(database) and (relay := database.value(_REAL_RELAY, slow=True)):
         raise DemoError(
             f"real mail has been sent from this database, through {relay}."
             " `notifyd dev` would take the mail that waits in it, and deliver none. Use another database"
         )
-    wakes = is_new or wake_trigger_is_on(database)
-    migrations.migrate(database, wake_on_insert=wakes)
-    return wakes
+    return migrations.migrate(database, wake_on_insert=None)
 
 
 def _serve(database: Database, url: str, templates: Path) -> tuple[str, str]:

@@ -1,6 +1,7 @@
 """Putting a mail together: its envelope, its headers and its body."""
 
 import functools
+import re
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -80,7 +81,7 @@ class Composer:
         if raw:
             if is_retry:
                 raw.remove("Message-ID", "Date")  # or the mail store would drop it as a copy
-            stamp = Stamp(raw.get("Message-ID") or stamp.message_id, raw.get("Date") or stamp.date)
+            stamp = Stamp(_without_comments(raw.get("Message-ID")) or stamp.message_id, raw.get("Date") or stamp.date)
             data = _completed(raw, author, stamp, self._defaults(unsubscribe_url, bool(raw.get(_UNSUBSCRIBE))))
         else:
             custom = columns.custom_headers(content.headers)
@@ -156,6 +157,10 @@ def _built(
 
 def _author(raw: RawMessage) -> Mailbox | None:
     return next(iter(columns.mailboxes("raw: From", raw.get("From"))), None)
+
+
+def _without_comments(message_id: str | None) -> str | None:
+    return found[0] if (found := re.search(r"<[^<>]*+>", message_id or "")) else message_id
 
 
 def _completed(raw: RawMessage, author: Mailbox, stamp: Stamp, defaults: Mapping[str, str]) -> bytes:

@@ -10,7 +10,6 @@ from notifyd.dialing import dialer_for
 from notifyd.processor.connection import Connection
 from notifyd.processor.driver import Driver
 from notifyd.processor.history import History
-from notifyd.processor.huge import HugeMails
 from notifyd.processor.prepare import Preparer
 from notifyd.processor.relay import Relay
 from notifyd.processor.sender import Sender
@@ -36,12 +35,11 @@ class Assembly:
         dialer = dialer_for(relay.settings, database)
         preparer = Preparer(Builder(settings, database, relay.settings.headers), self._claims, self._stopped)
         history = History(database, relay.name, relay.route, janitor_interval=settings.janitor.interval)
-        huge_mails = HugeMails()
         return_path = (settings.mail.return_path or settings.mail.sender).address
         for slot in relay.slots:
             connection = Connection(slot, dialer, history, self._driver, return_path)
             allowance = self._allowance_for(relay) if relay.settings.limits else None
-            yield Sender(slot, connection, self._driver, preparer, self._writer, huge_mails, allowance)
+            yield Sender(slot, connection, self._driver, preparer, self._writer, allowance)
 
     def _allowance_for(self, relay: Relay) -> "Allowance":
         from notifyd.processor.limits import Allowance

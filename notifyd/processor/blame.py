@@ -16,12 +16,14 @@ from notifyd.mail.compose import Stamp
 from notifyd.processor.controls import Controls, Inquiry, domain_of, needs_control
 from notifyd.processor.health import Suspicion, Trouble
 from notifyd.rows import Fault, Standing
-from notifyd.smtp.faults import Fate, Verdict
+from notifyd.smtp.faults import Fate, Stage, Verdict
 from notifyd.smtp.session import Verdicts
 
 FREE_FAILURES = 2
 """How often a failure that seems to be the relay's may repeat on one row, while other mail goes, at no try."""
 STRIKES_TO_REJECT = 5
+MOST_GUESSES = 5
+"""How many rows a first guess may reject, while the route has never sent mail and so has no control."""
 
 _DOUBT_LASTS = 15
 _SOON_AFTER = 45
@@ -71,6 +73,7 @@ class Blame:
     def __init__(self, relay: str, *, is_fallback: bool) -> None:
         self.controls = Controls()
         self.accepted_at = -math.inf
+        self.guesses = 0
         self._relay = relay
         self._is_fallback = is_fallback
         self._accepted: list[tuple[float, int]] = []
@@ -116,6 +119,8 @@ class Blame:
             verdicts[address] = verdict._replace(
                 fate=Fate.TEMPORARY if fate is Fate.FINAL and self._is_fallback else fate
             )
+        if not this.inquiry and any(each.fate is Fate.FINAL and each.stage is Stage.RCPT for each in verdicts.values()):
+            self.guesses += 1
         if sent := this.sent():
             self.note_accepted(sent, this.at.timestamp())
         return Ruling(verdicts, faults, None if sent else trouble)
@@ -136,7 +141,7 @@ class Blame:
         if verdict.is_5xx and fault["strikes"] >= STRIKES_TO_REJECT:
             return Fate.FINAL
         if suspicion is Suspicion.ROW:
-            return Fate.FINAL if verdict.fate is Fate.FINAL else Fate.TEMPORARY
+            return Fate.FINAL if verdict.fate is Fate.FINAL and self.guesses < MOST_GUESSES else Fate.TEMPORARY
         others_went = self.accepted_at > _seconds(fault["since"])
         keeps_failing = others_went and fault["repeats"] >= FREE_FAILURES
         return Fate.TEMPORARY if keeps_failing and not self._marks_a_limit(fault) else Fate.RELAY

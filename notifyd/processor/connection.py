@@ -46,7 +46,7 @@ class Connection:
         if all(each.fate in (Fate.SENT, Fate.EXCESS, Fate.UNFIT) for each in verdicts.values()):
             return None
         try:
-            self._history.read(lambda accepted: self._driver.call(Dispatcher.recalled, self._slot, accepted))
+            self._history.read(lambda *recalled: self._driver.call(Dispatcher.recalled, self._slot, *recalled))
         except DatabaseError:
             return Inquiry(verdicts, [], return_path, return_path)  # no control has passed, so nothing is proven
         refused = [address for address, verdict in verdicts.items() if needs_control(verdict)]

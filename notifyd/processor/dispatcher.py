@@ -58,6 +58,7 @@ class Dispatcher:
     def tick(self, now: float) -> list[Want]:
         """Does whatever was only waiting for time to pass. Returns what to claim, each to be passed to `claimed`."""
         for route in self._routes.values():
+            route.end_old_reservations(now)
             self._start_sends(route, now)
             self._give_back(route.take_stale(now))
             for relay in route.standbys():
@@ -123,9 +124,13 @@ class Dispatcher:
 
     def follower(self, now: float, slot: Slot) -> Claimed | None:
         route = self._routes[slot.relay.route]
-        claimed = route.follower(slot.relay, now)
+        if not (claimed := route.follower(slot, now)):
+            self._start_sends(route, now)
         self._wake_run_if_needed(route, now)
         return claimed
+
+    def reserve(self, now: float, slot: Slot) -> Claimed | None:
+        return self._routes[slot.relay.route].reserve(slot, now)
 
     def dot_is_late(self, _now: float, slot: Slot, sent_at: float) -> None:
         slot.dot_sent_at = sent_at
@@ -133,8 +138,9 @@ class Dispatcher:
     def controls(self, _now: float, slot: Slot, refused: list[str]) -> list[str]:
         return slot.relay.blame.controls.choose(refused)
 
-    def recalled(self, _now: float, slot: Slot, accepted: list[tuple[list[str], float]]) -> None:
-        """What the database remembers of the relay."""
+    def recalled(self, _now: float, slot: Slot, accepted: list[tuple[list[str], float]], guesses: int) -> None:
+        """What the database remembers: mail that the relay accepted, or else rows rejected on a first guess."""
+        slot.relay.blame.guesses += guesses
         for addresses, at in accepted:
             slot.relay.blame.note_accepted(addresses, at)
 
@@ -163,9 +169,12 @@ class Dispatcher:
             self._announce_change(slot.relay, had_outage=True)
 
     def freed(self, now: float, slot: Slot, is_connected: bool) -> None:
-        slot.busy_since, slot.dot_sent_at, slot.is_connected = None, None, is_connected
-        self._start_sends(self._routes[slot.relay.route], now)
-        self._wake_run_if_needed(self._routes[slot.relay.route], now)
+        route = self._routes[slot.relay.route]
+        route.end_reservation(slot)
+        route.may_have_due_rows |= slot.has_huge_mail  # the last claims may have passed over huge rows
+        slot.busy_since, slot.dot_sent_at, slot.is_connected, slot.has_huge_mail = None, None, is_connected, False
+        self._start_sends(route, now)
+        self._wake_run_if_needed(route, now)
 
     def hung_up(self, _now: float, slot: Slot) -> None:
         if slot.busy_since is None:
@@ -176,8 +185,11 @@ class Dispatcher:
             self._give_back(route.take_all())
         while start := route.next_start(now):
             relay, claimed = start
-            self.actions.append(Send(relay.occupy_slot(now), claimed))
-            relay.pacing.started(now)
+            if claimed.is_huge and not relay.has_room_for_a_huge_mail():
+                self._give_back([claimed])
+            else:
+                self.actions.append(Send(relay.occupy_slot(now, for_huge_mail=claimed.is_huge), claimed))
+                relay.pacing.started(now)
 
     def _start_check(self, relay: Relay, now: float) -> None:
         if relay.health.has_outage and relay.openings(now) and not self._is_stopped:

@@ -1,31 +1,41 @@
-"""The mails that a sender has in hand beyond the one that it is sending. Neither has been handed over.
+"""The mail that a sender sends next. Its envelope shares a round trip with the current dot.
 
-The follower's envelope shares a round trip with the current dot. The mail after it is built while the reply is on its
-way, when the sender has nothing else to do.
+While a reply is on its way, the sender has nothing else to do, so it builds the mail after that. The dispatcher still
+owns that row, and takes it back if the sender is held up.
 """
 
 import math
 import time
-from collections.abc import Callable
+from typing import NamedTuple
 
-from notifyd.claimed import HUGE, Claimed
-from notifyd.processor.prepare import Ready
+from notifyd.claimed import Claimed
+from notifyd.processor.dispatcher import Dispatcher
+from notifyd.processor.driver import Driver
+from notifyd.processor.outcomes import Defer, Refuse
+from notifyd.processor.prepare import Preparer, Ready
+from notifyd.processor.relay import Slot
+from notifyd.processor.route import LONGEST_RESERVED
 from notifyd.smtp.session import Envelope
 
 # Giving a follower back costs the connection. So after a late reply, none is taken for this long.
 _NONE_AFTER_A_LATE_REPLY = 60
-# A mail that is built ahead waits for two replies, and a pause or a stop must not wait long for it.
-_QUICK_REPLY = 0.2
+
+
+class _Built(NamedTuple):
+    claimed: Claimed
+    prepared: Ready | Refuse | Defer
+    at: float
 
 
 class Followers:
     """Belongs to one sender's thread."""
 
-    def __init__(self, take: Callable[[], Ready | None], give_back: Callable[[Claimed], None]) -> None:
-        self._take = take
-        self._give_back = give_back
+    def __init__(self, slot: Slot, driver: Driver, preparer: Preparer) -> None:
+        self._slot = slot
+        self._driver = driver
+        self._preparer = preparer
         self._follower: Ready | None = None
-        self._built_ahead: Ready | None = None
+        self._built_ahead: _Built | None = None
         self._none_until = -math.inf
         self._last_reply_was_quick = False
 
@@ -36,34 +46,38 @@ class Followers:
     def choose(self, current: Claimed) -> None:
         """A relay that chokes on the next envelope may lose this 250, so nothing follows a mail that can't be resent.
 
-        Nor does anything follow a huge one, whose room other senders may be waiting for.
+        Nor does anything follow a huge one, since the slot counts as huge until it is free.
         """
-        may_follow = current.row.resend_if_uncertain and current.size < HUGE and time.monotonic() >= self._none_until
-        if may_follow and not self._follower:
-            self._follower = self.pop() or self._take()
+        may_follow = current.row.resend_if_uncertain and not current.is_huge and time.monotonic() >= self._none_until
+        if may_follow and not self._follower and (claimed := self._driver.call(Dispatcher.follower, self._slot)):
+            if isinstance(prepared := self._prepared(claimed), Ready):
+                self._follower = prepared
+            else:
+                self._driver.call(Dispatcher.finished, self._slot, claimed, prepared, time.monotonic())
 
     def build_ahead(self) -> None:
-        if self._follower and self._last_reply_was_quick and not self._built_ahead:
-            self._built_ahead = self._take()
+        is_worth_it = self._follower and self._last_reply_was_quick
+        if is_worth_it and (claimed := self._driver.call(Dispatcher.reserve, self._slot)):
+            self._built_ahead = _Built(claimed, self._preparer.prepare(claimed), time.monotonic())
+
+    def reply_came(self, *, after: float) -> None:
+        self._last_reply_was_quick = after < LONGEST_RESERVED
 
     def reply_is_late(self) -> None:
         self._none_until = time.monotonic() + _NONE_AFTER_A_LATE_REPLY
-        self.give_back_all()
-
-    def reply_came(self, *, after: float, is_acceptance: bool) -> None:
-        self._last_reply_was_quick = is_acceptance and after < _QUICK_REPLY
-        if self._built_ahead and not self._last_reply_was_quick:
-            self._give_back(self._built_ahead.claimed)
-            self._built_ahead = None
+        self.give_back()
 
     def pop(self) -> Ready | None:
-        """The one to send next."""
-        if ready := self._follower:
-            self._follower = None
-        else:
-            ready, self._built_ahead = self._built_ahead, None
+        ready, self._follower = self._follower, None
         return ready
 
-    def give_back_all(self) -> None:
-        while ready := self.pop():
-            self._give_back(ready.claimed)
+    def give_back(self) -> None:
+        if ready := self.pop():
+            self._driver.call(Dispatcher.finished, self._slot, ready.claimed, Defer(), -math.inf)
+
+    def _prepared(self, claimed: Claimed) -> Ready | Refuse | Defer:
+        """An older mail is built again, since its recipient may have been suppressed meanwhile."""
+        built, self._built_ahead = self._built_ahead, None
+        if built and built.claimed is claimed and time.monotonic() - built.at < LONGEST_RESERVED:
+            return built.prepared
+        return self._preparer.prepare(claimed)

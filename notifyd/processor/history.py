@@ -4,8 +4,9 @@ import threading
 import time
 from collections.abc import Callable
 
+from notifyd.processor.blame import MOST_GUESSES
 from notifyd.store.database import Database
-from notifyd.store.relays import Accepted, lately_accepted
+from notifyd.store.relays import Accepted, count_rejected, lately_accepted
 
 _FRESH_FOR = 60
 
@@ -22,7 +23,7 @@ class History:
         self._read_at: float | None = None
         self._has_found_mail = False
 
-    def read(self, learn: Callable[[Accepted], None]) -> None:
+    def read(self, learn: Callable[[Accepted, int], None]) -> None:
         """Raises DatabaseError. Only the first reading may have to search the whole audit table."""
         with self._lock:
             now = time.monotonic()
@@ -30,6 +31,8 @@ class History:
                 return
             within = None if self._read_at is None else now - self._read_at + self._janitor_interval
             accepted = lately_accepted(self._database, self._relay, self._route, within=within)
+            is_new_route = self._read_at is None and not accepted
+            guesses = count_rejected(self._database, self._route, at_most=MOST_GUESSES) if is_new_route else 0
             self._read_at = now
             self._has_found_mail |= bool(accepted)
-            learn(accepted)
+            learn(accepted, guesses)

@@ -12,6 +12,7 @@ from notifyd.claimed import Claimed
 from notifyd.log import log
 from notifyd.mail.compose import Mail, Stamp
 from notifyd.mail.content import Content, InvalidMail, RenderingFailed, recipients
+from notifyd.processor.memory import return_large_blocks_when_freed
 from notifyd.processor.outcomes import Defer, Refuse
 from notifyd.processor.transitions import next_recipients, without
 from notifyd.rows import Status
@@ -80,6 +81,8 @@ class Preparer:
         if row.overdue or row.status is not Status.INCOMPLETE or not row.retries_left:
             return Defer()  # which gives it its final status
         self._builder.composer.check_size(claimed.size)
+        if claimed.is_huge:
+            return_large_blocks_when_freed()
         with contextlib.nullcontext() if claimed.content else self._building_a_large_one:
             columns = claimed.content or self._claims.load_content(claimed)  # None if the row has changed meanwhile
             return self._ready(claimed, Content(**columns), ascii_only) if columns else Defer()

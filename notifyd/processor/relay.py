@@ -8,6 +8,9 @@ from notifyd.processor.health import ROWS_FOR_OUTAGE, Health, State
 from notifyd.processor.pacing import Pacing
 from notifyd.rows import SLOW_DOT
 
+MOST_HUGE_MAILS = 4
+"""Under way at once, which bounds the memory however many connections there are."""
+
 # A send that takes longer is no longer waited for as evidence, so that it can't hold up an urgent row.
 _EVIDENCE_PATIENCE = 2
 
@@ -19,6 +22,7 @@ class Slot:
     relay: "Relay" = field(repr=False)
     is_connected: bool = False
     busy_since: float | None = None
+    has_huge_mail: bool = False
     dot_sent_at: float | None = None
     """Set only once the reply is late."""
 
@@ -64,10 +68,13 @@ class Relay:
             return max(0, min(free, ROWS_FOR_OUTAGE - len(health.failed_rows) - len(awaited)))
         return min(free, int(now >= self.probe_at and not awaited))
 
-    def occupy_slot(self, now: float) -> Slot:
+    def has_room_for_a_huge_mail(self) -> bool:
+        return sum(slot.has_huge_mail for slot in self.slots) < MOST_HUGE_MAILS
+
+    def occupy_slot(self, now: float, *, for_huge_mail: bool = False) -> Slot:
         """A new connection is opened only when the open ones are busy."""
         slot = max((slot for slot in self.slots if slot.busy_since is None), key=lambda slot: slot.is_connected)
-        slot.busy_since, slot.is_connected = now, True
+        slot.busy_since, slot.is_connected, slot.has_huge_mail = now, True, for_huge_mail
         if self.health.has_outage and now >= self.probe_at:
             self.health.probe_started(now)
         return slot

@@ -3,6 +3,7 @@
 Few rows are claimed ahead, so that urgent rows overtake and other daemons get their share.
 """
 
+import bisect
 import itertools
 import math
 from collections import deque
@@ -11,9 +12,10 @@ from notifyd.claimed import Claimed, Pick, Want
 from notifyd.config.relays import SmtpSettings
 from notifyd.processor.health import State
 from notifyd.processor.pacing import SOON
-from notifyd.processor.relay import Relay
+from notifyd.processor.relay import Relay, Slot
 
 MAX_AHEAD = 128
+LONGEST_RESERVED = 0.25
 
 _LONGEST_READY = 1
 _WORTH_WAITING = 5
@@ -30,6 +32,8 @@ class Route:
         ]
         self.ready: deque[Claimed] = deque()
         self.may_have_due_rows = True
+        self._reserved: dict[Slot, tuple[Claimed, float]] = {}
+        """Ready rows that a busy sender is building ahead, and since when."""
         self._starts: deque[float] = deque(maxlen=MAX_AHEAD)
         # Bad rows tend to lie together, so probes come from all over the queue.
         self._picks = itertools.cycle([Pick.NEWEST, Pick.RANDOM, Pick.OLDEST])
@@ -68,11 +72,12 @@ class Route:
         self.may_have_due_rows = False
         state = relay.health.state
         rows_may_be_the_cause = state is State.SUSPECT or (state is State.DOWN and not self.working_relay())
-        return Want(self.name, next(self._picks), 1) if rows_may_be_the_cause else Want(self.name, Pick.IN_ORDER, room)
+        pick, limit = (next(self._picks), 1) if rows_may_be_the_cause else (Pick.IN_ORDER, room)
+        return Want(self.name, pick, limit, may_be_huge=relay.has_room_for_a_huge_mail())
 
     def add(self, want: Want, rows: list[Claimed]) -> None:
         self.may_have_due_rows |= len(rows) == want.limit
-        self.ready = deque(sorted([*self.ready, *rows], key=lambda claimed: -claimed.priority))
+        self.ready = deque(sorted([*self.ready, *rows], key=_by_priority))
         if want.pick is Pick.URGENT and rows:
             self._urgent = rows[0]
 
@@ -86,12 +91,27 @@ class Route:
             relay = self._relay_for_urgent(now)
         return (relay, self._take(now)) if relay and now >= relay.pacing.next_start else None
 
-    def follower(self, relay: Relay, now: float) -> Claimed | None:
-        """Takes a row to follow a busy sender's dot: a small one with no history, and only if nobody else is free."""
-        if not self.ready or relay.health.state is not State.UP or relay.pacing.is_limited or relay.openings(now):
+    def follower(self, slot: Slot, now: float) -> Claimed | None:
+        """Takes a row to follow a busy sender's dot. Unless a more urgent one has come, it is the one reserved."""
+        self.end_reservation(slot)
+        return self._take(now) if self._may_follow(slot.relay, now) else None
+
+    def reserve(self, slot: Slot, now: float) -> Claimed | None:
+        """Keeps the likely next follower from the other senders."""
+        self.end_reservation(slot)
+        if not self._may_follow(slot.relay, now):
             return None
-        is_ordinary = self.ready[0].content is not None and self.ready[0].row.last_error is None
-        return self._take(now) if is_ordinary and relay is self.next_relay(now) else None
+        self._reserved[slot] = (claimed := self.ready.popleft()), now
+        return claimed
+
+    def end_reservation(self, slot: Slot) -> None:
+        if reserved := self._reserved.pop(slot, None):
+            bisect.insort_left(self.ready, reserved[0], key=_by_priority)
+
+    def end_old_reservations(self, now: float) -> None:
+        for slot, (_, since) in list(self._reserved.items()):
+            if now - since >= LONGEST_RESERVED:
+                self.end_reservation(slot)
 
     def take_stale(self, now: float) -> list[Claimed]:
         """Rows that no sender has come for, and that another daemon might send."""
@@ -101,8 +121,9 @@ class Route:
         return stale
 
     def take_all(self) -> list[Claimed]:
-        ready, self.ready = list(self.ready), deque()
-        return ready
+        rows = [*(claimed for claimed, _ in self._reserved.values()), *self.ready]
+        self.ready, self._reserved = deque(), {}
+        return rows
 
     def seconds_until_usable(self, now: float) -> float:
         """Until it would look for due rows again."""
@@ -139,13 +160,20 @@ class Route:
             return True
         return (self.may_have_due_rows and self.room(now) > 0) or self.is_idle()
 
+    def _may_follow(self, relay: Relay, now: float) -> bool:
+        """Only a small row with no history does, and only if no other sender is free."""
+        if not self.ready or relay.health.state is not State.UP or relay.pacing.is_limited or relay.openings(now):
+            return False
+        is_ordinary = self.ready[0].content is not None and self.ready[0].row.last_error is None
+        return is_ordinary and relay is self.next_relay(now)
+
     def _want_urgent(self, now: float) -> Want | None:
         """A new urgent row doesn't wait for the next probe, as the outage may be caused by other rows."""
         if self.ready or now < self._urgent_at or not (relay := self._relay_for_urgent(now)):
             return None
         self._urgent_at = now + _URGENT_PAUSE
-        health = relay.health
-        return Want(self.name, Pick.URGENT, 1, health.lowest_failed_priority, due_within=now - health.since)
+        health, may_be_huge = relay.health, relay.has_room_for_a_huge_mail()
+        return Want(self.name, Pick.URGENT, 1, health.lowest_failed_priority, now - health.since, may_be_huge)
 
     def _relay_for_urgent(self, now: float) -> Relay | None:
         down = (relay for relay in self.relays if relay.health.state is State.DOWN and not self.is_paused)
@@ -154,3 +182,7 @@ class Route:
     def _take(self, now: float) -> Claimed:
         self._starts.append(now)
         return self.ready.popleft()
+
+
+def _by_priority(claimed: Claimed) -> int:
+    return -claimed.priority

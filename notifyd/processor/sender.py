@@ -15,7 +15,6 @@ from notifyd.processor.connection import Connection
 from notifyd.processor.dispatcher import Dispatcher, Result, Unreachable
 from notifyd.processor.driver import Driver
 from notifyd.processor.followers import Followers
-from notifyd.processor.huge import HugeMails
 from notifyd.processor.outcomes import Abandon, Defer, Refuse, Withdraw
 from notifyd.processor.prepare import Preparer, Ready
 from notifyd.processor.relay import Slot
@@ -39,7 +38,6 @@ class Sender:
         driver: Driver,
         preparer: Preparer,
         writer: Writer,
-        huge_mails: HugeMails,
         allowance: "Allowance | None",
     ) -> None:
         self._slot = slot
@@ -47,9 +45,8 @@ class Sender:
         self._driver = driver
         self._preparer = preparer
         self._writer = writer
-        self._huge_mails = huge_mails
         self._allowance = allowance
-        self._followers = Followers(self._next_ready, self._give_back)
+        self._followers = Followers(slot, driver, preparer)
         self._dot_sent_at = -math.inf
 
     def run(self) -> None:
@@ -57,7 +54,7 @@ class Sender:
         while work := self._wait_for_work():
             with pulse.working():
                 if isinstance(work, Send):
-                    self._send_if_there_is_room(work.claimed)
+                    self._send_all(work.claimed)
                 else:
                     self._check()
             self._driver.call(Dispatcher.freed, self._slot, self._connection.keep_if_usable())
@@ -93,7 +90,7 @@ class Sender:
             self._followers.reply_is_late()
             self._driver.call(Dispatcher.dot_is_late, self._slot, self._dot_sent_at)
         verdict = session.read_verdict()
-        self._followers.reply_came(after=time.monotonic() - self._dot_sent_at, is_acceptance=verdict.fate is Fate.SENT)
+        self._followers.reply_came(after=time.monotonic() - self._dot_sent_at)
         return verdict
 
     def _wait_for_work(self) -> Send | Check | None:
@@ -108,13 +105,6 @@ class Sender:
     def _check(self) -> None:
         began = time.monotonic()
         self._driver.call(Dispatcher.checked, self._slot, self._connection.check(), began)
-
-    def _send_if_there_is_room(self, claimed: Claimed) -> None:
-        with self._huge_mails.room_for(claimed) as has_room:
-            if has_room:
-                self._send_all(claimed)
-            else:
-                self._give_back(claimed)
 
     def _send_all(self, first: Claimed) -> None:
         """This row, and each follower in turn."""
@@ -131,7 +121,7 @@ class Sender:
                 self._connection.hang_up()
                 self._report(ready.claimed, Abandon(), began)
             if not self._connection.is_open:
-                self._followers.give_back_all()
+                self._followers.give_back()
             ready, began = self._followers.pop(), self._dot_sent_at
 
     def _send(self, ready: Ready) -> Result:
@@ -176,13 +166,6 @@ class Sender:
         self._driver.call(Dispatcher.finished, self._slot, claimed, result, began)
         if self._allowance:
             self._allowance.settle(result)
-
-    def _next_ready(self) -> Ready | None:
-        claimed = self._driver.call(Dispatcher.follower, self._slot)
-        return self._prepare(claimed) if claimed else None
-
-    def _give_back(self, claimed: Claimed) -> None:
-        self._report(claimed, Defer(), -math.inf)
 
 
 def _may_be_the_connections_age(verdicts: Verdicts) -> bool:

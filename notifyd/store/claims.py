@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from notifyd.claimed import HUGE, Claimed, Columns, Want
+from notifyd.claimed import Claimed, Columns, Want
 from notifyd.store import picking, refusals
 from notifyd.store.database import BY_INDEX, Database, DatabaseDown, DatabaseError, Found
 from notifyd.store.fragments import CONTENT, CONTENT_SIZE, MAY_HAVE_GONE
@@ -68,7 +68,7 @@ class Claims:
     def load_content(self, claimed: Claimed) -> Columns | None:
         """None if the row has changed since it was claimed."""
         values = {"id": claimed.row.id, "version": claimed.row.version}
-        if claimed.size >= HUGE:
+        if claimed.is_huge:
             return self._database.fetch_large(_LOAD_CONTENT, values)
         return next(iter(self._database.execute(_LOAD_CONTENT, values, slow=True)), None)
 

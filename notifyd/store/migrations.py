@@ -20,8 +20,8 @@ from notifyd.store.wakeups import wake_daemons
 MIGRATION_LOCK = int.from_bytes(b"notifyd")
 
 
-def migrate(database: Database, *, wake_on_insert: bool, say: Callable[[str], None] = lambda _: None) -> None:
-    """`say` is told when it has to wait."""
+def migrate(database: Database, *, wake_on_insert: bool | None, say: Callable[[str], None] = lambda _: None) -> bool:
+    """Returns whether an insert wakes the daemon; None leaves that as it is. `say` is told when it has to wait."""
     config = Config()
     config.set_main_option("script_location", str(migrations_directory()).replace("%", "%%"))
     with migration_transaction(database, say) as connection:
@@ -30,11 +30,14 @@ def migrate(database: Database, *, wake_on_insert: bool, say: Callable[[str], No
             command.upgrade(config, "head")
         except util.CommandError:
             raise other_revision(connection.scalar(text(VERSION))) from None
-        if connection.scalar(text(TRIGGER_IS_ON)) != wake_on_insert:
+        was_on = bool(connection.scalar(text(TRIGGER_IS_ON)))
+        wake_on_insert = was_on if wake_on_insert is None else wake_on_insert
+        if wake_on_insert != was_on:
             connection.execute(text(lock_politely("notifyd.queue", "SHARE ROW EXCLUSIVE")))
             switch = "ENABLE" if wake_on_insert else "DISABLE"
             connection.execute(text(f"ALTER TABLE notifyd.queue {switch} TRIGGER wake_processor"))
     wake_daemons(database)  # one that is older than the schema finds out now
+    return wake_on_insert
 
 
 @contextlib.contextmanager

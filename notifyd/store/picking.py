@@ -2,13 +2,14 @@
 
 import functools
 
-from notifyd.claimed import Pick
+from notifyd.claimed import HUGE, Pick
 from notifyd.store.database import BY_INDEX
-from notifyd.store.fragments import CLAIMABLE, COLLECTING, ROUTE, UNLESS_LOCKED
+from notifyd.store.fragments import CLAIMABLE, COLLECTING, CONTENT_SIZE, ROUTE, UNLESS_LOCKED
 from notifyd.store.schema import IS_CURRENT, REVISION
 
 _WAITING = f"{CLAIMABLE} AND {ROUTE} = %(route)s"
 _NOT_SET_ASIDE = "id <> ALL(%(set_aside)s::bigint[])"
+_WANTED = f"{_NOT_SET_ASIDE} AND (%(may_be_huge)s OR {CONTENT_SIZE} < {HUGE})"
 _MOST_HOPS = 128
 _HORIZON = 60
 
@@ -41,7 +42,7 @@ def _most_urgent(condition: str, order: str = "due_at, id") -> str:
     return f"""
         SELECT id FROM priorities, LATERAL (
             SELECT id FROM notifyd.queue WHERE {_WAITING} AND priority = level AND due_at <= now()
-                AND {_NOT_SET_ASIDE} AND {condition}
+                AND {_WANTED} AND {condition}
             ORDER BY {order} LIMIT %(limit)s {UNLESS_LOCKED}
         ) AS due LIMIT %(limit)s
     """
@@ -54,7 +55,7 @@ def _at_random(condition: str) -> str:
             SELECT id FROM notifyd.queue
             WHERE id >= (SELECT min(id) + ((max(id) - min(id)) * %(chance)s)::bigint FROM notifyd.queue)
             ORDER BY id LIMIT 1000
-        )) AND ({_WAITING} AND due_at <= now() AND {_NOT_SET_ASIDE} AND {condition}) IS TRUE
+        )) AND ({_WAITING} AND due_at <= now() AND {_WANTED} AND {condition}) IS TRUE
         ORDER BY id LIMIT 1 {UNLESS_LOCKED}
     """
 

@@ -24,6 +24,13 @@ _ACCEPTED = f"""{BY_INDEX}
     ) AS accepted
     ORDER BY at
 """
+_REJECTED = f"""
+    SELECT count(*) FROM (
+        SELECT FROM notifyd.messages
+        WHERE {ROUTE} = %(route)s AND attempts @? '$[*] ? (@.outcome == "rejected" && @.reply starts with "5")'
+        LIMIT %(at_most)s
+    ) AS rejected
+"""
 _NOTE_OUTAGE = """
     INSERT INTO notifyd.outages (relay, route, reason, refuses_mail)
     VALUES (%(relay)s, %(route)s, %(reason)s, %(refuses_mail)s)
@@ -42,6 +49,11 @@ def lately_accepted(database: Database, relay: str, route: str, *, within: float
     if found := database.execute(_ACCEPTED, values, slow=True):
         return [(each["addresses"], each["at"]) for each in found]
     return [(each["addresses"], 0) for each in database.execute(_ACCEPTED, values | {"relay": None}, slow=True)]
+
+
+def count_rejected(database: Database, route: str, *, at_most: int) -> int:
+    """Rows that were rejected on a relay's word."""
+    return int(database.value(_REJECTED, {"route": route, "at_most": at_most}, slow=True))
 
 
 def note_outage(database: Database, relay: str, route: str, reason: str | None, refuses_mail: bool) -> None:

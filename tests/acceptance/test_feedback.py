@@ -191,3 +191,8 @@ def test_a_silent_mailbox_holds_up_neither_mail_nor_a_stop(site, gate):
         daemon.wait_for("janitor_finished")
         assert daemon.stop() == 0
     assert [each["event"] for each in site.run_once()][-1] == "mailbox_down"
+
+
+def test_a_message_id_with_a_comment_is_matched(site):
+    row = sent(site, raw=b"Message-ID: <abc@example.com> (added by the shop)\r\n\r\nHi\r\n")
+    assert [each["row_id"] for each in site.json("feedback", input=bounce("<abc@example.com>"))] == [row.id]

@@ -12,7 +12,7 @@ from aiosmtpd.controller import Controller
 from cryptography.hazmat.primitives import serialization
 
 from notifyd.claimed import HUGE
-from notifyd.processor.huge import MOST_AT_ONCE
+from notifyd.processor.relay import MOST_HUGE_MAILS
 from tests.support import cases
 from tests.support.network import free_port
 
@@ -185,11 +185,11 @@ def test_few_huge_mails_are_in_hand_at_once_and_small_ones_pass_them(site, relay
     site.configure(smtp={"connections": 8})
     relay.script = lambda step: gate.hold() if step.stage == "dot" and len(step.mail.data) > HUGE else None
     body = ".\n" * (HUGE // 2)  # a dot at the start of every line, and so of some slices
-    for _ in range(MOST_AT_ONCE + 2):
+    for _ in range(3 * MOST_HUGE_MAILS):
         site.insert(body_text=body)
     site.start()
-    gate.wait_for(MOST_AT_ONCE)
-    assert (site.finished(site.insert()).status, gate.arrivals) == ("done", MOST_AT_ONCE)
+    gate.wait_for(MOST_HUGE_MAILS)
+    assert (site.finished(site.insert()).status, gate.arrivals) == ("done", MOST_HUGE_MAILS)
     gate.open()
     assert {(row.status, row.retries_left) for row in site.drained()} == {("done", 29)}
     assert relay.mails[-1].data.endswith(b"\r\n\r\n" + body.replace("\n", "\r\n").encode())

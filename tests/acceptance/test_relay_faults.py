@@ -277,3 +277,15 @@ def test_a_relay_that_drops_the_line_for_every_row_costs_no_try(site, relay):
     relay.behave()
     assert_delivered_once_at_no_cost(site, relay, addresses)
     assert len(daemon.events("relay_down")) == 1
+
+
+@pytest.mark.parametrize("rows_in_a_run", [2, 8])
+def test_on_a_new_site_the_first_guess_rejects_five_rows_however_often_it_starts(site, relay, rows_in_a_run):
+    relay.on("RCPT", "550 Sending allowance used up, come back tomorrow")
+    for _ in range(4):
+        site.insert_many(rows_in_a_run)
+        site.run_once()
+    relay.behave()
+    site.make_due()
+    site.run_once()
+    assert Counter(row.status for row in site.rows()) == {"rejected": 5, "done": 4 * rows_in_a_run - 5}

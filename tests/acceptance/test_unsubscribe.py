@@ -4,10 +4,14 @@ import socket
 import ssl
 
 import pytest
+from flask import Flask
 
+from notifyd.config.values import Endpoint
+from notifyd.web import serving
 from notifyd.web.serving import MAX_REQUEST_BYTES
 from tests.support import cases
 from tests.support.network import free_port
+from tests.support.waiting import until
 from tests.support.web import LOGIN, PASSWORD, fetch, nginx, start_web
 
 ONE_CLICK = {
@@ -120,6 +124,15 @@ def test_slow_idle_and_large_requests_keep_nobody_out(site, base, link):
             client.sendall(b"POST /u/x HTTP/1.1\r\nContent-Length: 100\r\n\r\nslow")
         assert fetch(link, "POST").status == 200
     assert fetch(link, "POST", headers={"Content-Length": MAX_REQUEST_BYTES + 1}).status == 413
+
+
+def test_a_request_that_trickles_in_is_cut_off(monkeypatch):
+    monkeypatch.setattr(serving, "REQUEST_SECONDS", 1)
+    port = serving.start(Flask("empty"), Endpoint("127.0.0.1", 0))
+    with socket.create_connection(("127.0.0.1", port)) as client:
+        client.sendall(b"GET / HTTP/1.1\r\nX-Slow: ")
+        with pytest.raises(ConnectionError):
+            until(lambda: client.sendall(b"x"))
 
 
 def test_with_the_database_away_it_starts_and_says_try_later(site, link):

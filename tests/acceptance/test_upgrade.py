@@ -159,6 +159,15 @@ def test_the_releases_grants_settings_and_clients_work_unchanged(site, release, 
     assert (site.json("check")["ok"], site.json("status")["outcomes"]["done"]) == (True, 3)
 
 
+def test_only_the_owner_may_upgrade_and_only_daemons_get_the_link_key(site, release):
+    _, daemon = release.grant(site)
+    site.sql("GRANT SELECT ON notifyd.audit TO app")
+    assert "as the schema's owner" in site.cli("migrate", "--database", daemon, expect=1).stderr
+    site.cli("migrate")
+    may_read = "SELECT has_table_privilege(%s, 'notifyd.link_key', 'SELECT')"
+    assert [site.value(may_read, role) for role in ("notifyd", "app")] == [True, False]
+
+
 def test_a_released_daemon_that_is_left_running_finishes_its_sends_and_touches_no_new_row(site, release, relay, gate):
     site.configure(janitor={"interval": "200ms"}, processor={"interval": "200ms", "lease": "1s"})
     relay.on("dot", gate.hold, times=1)

@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -113,6 +114,12 @@ def test_migrate_switches_the_trigger(site):
         migrate(database, wake_on_insert=wanted)
         assert wake_trigger_is_on(database) == wanted
     database.close()
+
+
+def test_migrate_with_only_a_url_leaves_the_trigger_as_it_is(site):
+    site.configure(processor={"wake_on_insert": False})
+    site.cli("migrate")
+    assert "on insert are off" in site.cli("migrate", "--database", site.url, "--config", os.devnull).stdout
 
 
 @pytest.mark.parametrize("command", ["migrate", "run"])
