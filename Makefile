@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo dev test unit lint generate floors chaos interop bench
 
-demo: .venv/installed  ## three mails through a throwaway PostgreSQL and inbox
+demo: .venv/installed  ## a few mails through a throwaway PostgreSQL and inbox
 	@scripts/need postgresql
 	@$(BIN)/notifyd demo
 
