@@ -36,10 +36,11 @@ _BALLAST = {
     "1,000,000 finished": SENT,
 }
 _LINES = "repeat(repeat('x', 79) || chr(10), 250000)"
+_BASE64 = "(SELECT string_agg(md5(i::text), '') FROM generate_series(1, 625000) AS i)"
 _HUGE = {
     "body_text": _LINES,
     "raw": f"convert_to('Subject: Hi' || chr(10) || chr(10) || {_LINES}, 'UTF8')",
-    "attachments": "jsonb_build_array(jsonb_build_object('filename', 'a', 'content_base64', repeat('x', 20000000)))",
+    "attachments": f"jsonb_build_array(jsonb_build_object('filename', 'a', 'content_base64', {_BASE64}))",
 }
 
 
