@@ -30,6 +30,7 @@ _MAILTO = re.compile(r"mailto:\s*+([^@]*+@[^?]*+)(?:\?\S*+)?", re.IGNORECASE)
 _LIKE_AN_ADDRESS = re.compile(r"\S@[^\s@.]++\.\S")
 _NAME_FIRST = re.compile(rf'(?P<name>(?:{_QUOTED}|[^"<>])*+)<(?P<address>(?:{_QUOTED}|[^"<>])*+)>', re.DOTALL)
 _NAME_LAST = re.compile(r"(?P<address>[^()]*+)\((?P<name>[^()]*+)\)")
+# All but the special characters. A list of the allowed ones, with all of Unicode, is slow to compile.
 _ATOM = r'[^\x00-\x20\x7f"(),.:;<>@\[\\\]]+'
 _LOCAL_PART = re.compile(rf'{_ATOM}(?:\.{_ATOM})*|"(?:[ !#-;=?-\[\]-~])+"')
 _MISPLACED_DOTS = re.compile(rf"\.*+(?:(?>{_ATOM})\.*+)++")

@@ -41,7 +41,7 @@ _REAL_RELAY = f"""
 
 def develop(own_url: SecretStr | None, templates: Path, say: Callable[[str], None]) -> None:
     """Until SIGINT, SIGTERM or SIGHUP. `say` may be given several lines."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     news: SimpleQueue[str | DemoError] = SimpleQueue()
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as cleanup:

@@ -60,6 +60,7 @@ class Verdict(NamedTuple):
 
 
 def words(*patterns: str) -> re.Pattern[str]:
+    """Any of them, in any letter case."""
     return re.compile("|".join(patterns), re.IGNORECASE)
 
 
