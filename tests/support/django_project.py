@@ -66,6 +66,10 @@ def run_in_django(url, program, settings, *, python=sys.executable, cwd=ROOT):
         "ADMINS": ["admin@example.com"] if "MAILERS" in settings else [("Admin", "admin@example.com")],
     } | ({} if "MAILERS" in settings else {"EMAIL_BACKEND": BACKEND})
     warnings = ["-Werror::DeprecationWarning", "-Werror::PendingDeprecationWarning"]
+    if "MAILERS" not in settings:  # Django 6.1 warns of the older way to set up mail, which must still work
+        warnings += [
+            f"-Wignore:{start}" for start in ("The EMAIL_BACKEND setting", "The 'fail_silently'", "Using (name")
+        ]
     command = [python, *warnings, "-c", _SET_UP.format(settings=usual | settings) + program]
     result = subprocess.run(command, capture_output=True, text=True, cwd=cwd)
     assert result.returncode == 0, result.stderr

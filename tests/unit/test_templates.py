@@ -110,7 +110,11 @@ def test_a_failure_names_the_file_the_line_and_the_cause(text, source, cause):
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [("[1]", "must be an object"), (json.dumps({"a": "x" * 5_000_000}), "over the limit"), ('{"a":' * 9000, "deeply")],
+    [
+        ("[1]", "must be an object"),
+        (json.dumps({"a": "x" * 5_000_000}), "over the limit"),
+        ('{"a":' * 9000 + "1" + "}" * 9000, "deeply"),
+    ],
     ids=["array", "large", "deep"],
 )
 def test_data_that_no_template_could_use(text, data, cause):
