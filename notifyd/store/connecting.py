@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import socket
 import threading
 import time
@@ -33,6 +34,13 @@ def connect(url: SecretStr) -> Connection:
     options["client_encoding"] = "utf8"
     # A prepared statement is connection state, which a pooler in transaction mode loses.
     return psycopg.connect(autocommit=True, prepare_threshold=None, **options)
+
+
+def readable_within(connection: Connection, seconds: float) -> bool:
+    """Whether the server says something unasked, or hangs up, in that time."""
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    return bool(poller.poll(1000 * seconds))
 
 
 def _look_for_no_certificate_in_a_closed_home() -> None:

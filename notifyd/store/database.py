@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import select
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -15,7 +14,7 @@ from pydantic import SecretStr
 
 from notifyd import pulse
 from notifyd.log import log
-from notifyd.store.connecting import Connection, connect, deadlines
+from notifyd.store.connecting import Connection, connect, deadlines, readable_within
 from notifyd.text import excerpt
 
 SLOW_STATEMENT_TIMEOUT = 120
@@ -141,9 +140,7 @@ class Database:
         """Passes over those that the server has ended meanwhile."""
         with self._lock:
             while self._idle:
-                connection, poller = self._idle.pop(), select.poll()
-                poller.register(connection, select.POLLIN)
-                if not poller.poll(0):
+                if not readable_within(connection := self._idle.pop(), 0):
                     return connection
                 connection.close()
                 self._dropped_at = time.monotonic()

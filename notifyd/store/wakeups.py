@@ -7,7 +7,7 @@ import psycopg
 from pydantic import SecretStr
 
 from notifyd.log import log
-from notifyd.store.connecting import Connection, connect, deadlines
+from notifyd.store.connecting import Connection, connect, deadlines, readable_within
 from notifyd.store.database import Database, DatabaseDown, explain
 
 _PING_INTERVAL = 10
@@ -26,9 +26,11 @@ def listen(url: SecretStr, wake: Callable[[], None], stopping: threading.Event) 
                     failing = False
                 wake()  # for whatever was inserted while nobody listened
                 while not stopping.is_set():
-                    for _ in connection.notifies(timeout=_PING_INTERVAL):
+                    for _ in connection.notifies(timeout=0):
                         wake()
-                    _execute(connection, "SELECT")
+                    # psycopg's own wait wakes up ten times a second, which would be most of an idle daemon's work.
+                    if not readable_within(connection, _PING_INTERVAL):
+                        _execute(connection, "SELECT")
         except psycopg.Error as error:
             if not failing:
                 log.warning("wakeups_down", error=explain(error))
