@@ -10,7 +10,7 @@ from notifyd.rows import Row
 Columns = dict[str, Any]
 
 HUGE = 4_000_000
-"""From this size on, a row is handled so as to spare memory."""
+"""From this size on, few rows are sent at once, to save memory."""
 
 
 class Pick(Enum):

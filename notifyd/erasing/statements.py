@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from notifyd.erasing.person import ADDRESS_COLUMNS, OTHER_TEXTS, Columns, Person
 from notifyd.store.database import Database
+from notifyd.store.fragments import UNLESS_LOCKED
 
 _JSON = ("attempts", "recipient_status")
 _HEAD = ", ".join((*ADDRESS_COLUMNS, *OTHER_TEXTS, "idempotency_key", "last_error", "attempts", "recipient_status"))
@@ -59,7 +60,7 @@ def write(database: Database, row_id: int, row: Columns, changed: Columns, *, is
         assignments.append("purged_at = coalesce(purged_at, now())")
     statement = f"""
         UPDATE notifyd.{table} SET {", ".join(assignments)}
-        WHERE id = (SELECT id FROM notifyd.{table} WHERE id = %(id)s FOR NO KEY UPDATE SKIP LOCKED)
+        WHERE id = (SELECT id FROM notifyd.{table} WHERE id = %(id)s {UNLESS_LOCKED})
             AND xmin::text = %(version)s
         RETURNING id
     """

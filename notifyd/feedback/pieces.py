@@ -92,15 +92,13 @@ def take_apart(mail: bytes) -> Pieces:
     mail = b"\n".join(mail.splitlines()[:_MAX_LINES]).lstrip()
     texts, reports, returned = [], [], []
     for part in email.message_from_bytes(mail, _class=_Part).walk():
-        if part.is_multipart():
-            continue
-        kind, text = part.get_content_type(), "\n".join(text_of(part).splitlines())
+        kind = part.get_content_type()
         if kind in _RETURNED_TYPES:
-            returned.append(text)
+            returned.append(_text(part))
         elif kind in _REPORT_TYPES:
-            reports.append(text)
+            reports.append(_text(part))
         elif kind.startswith(("text/plain", "multipart/")) and not returned:  # a broken multipart holds text
-            texts.append(text)
+            texts.append(_text(part))
 
     text = "\n".join(texts)
     notice = text[: copy.start()] if (copy := _START_OF_COPY.search(text)) else text
@@ -110,6 +108,10 @@ def take_apart(mail: bytes) -> Pieces:
         report=Fields.read("\n".join(reports)),
         returned=_headers(returned[0].lstrip()) if returned else _quoted_headers(text[len(notice) :]),
     )
+
+
+def _text(part: Message) -> str:
+    return "" if part.is_multipart() else "\n".join(text_of(part).splitlines())
 
 
 def _headers(mail: str) -> Fields:

@@ -58,7 +58,7 @@ class Dispatcher:
     def tick(self, now: float) -> list[Want]:
         """Does whatever was only waiting for time to pass. Returns what to claim, each to be passed to `claimed`."""
         for route in self._routes.values():
-            route.end_old_reservations(now)
+            route.end_old_loans(now)
             self._start_sends(route, now)
             self._give_back(route.take_stale(now))
             for relay in route.standbys():
@@ -129,8 +129,8 @@ class Dispatcher:
         self._wake_run_if_needed(route, now)
         return claimed
 
-    def reserve(self, now: float, slot: Slot) -> Claimed | None:
-        return self._routes[slot.relay.route].reserve(slot, now)
+    def lend(self, now: float, slot: Slot) -> Claimed | None:
+        return self._routes[slot.relay.route].lend(slot, now)
 
     def dot_is_late(self, _now: float, slot: Slot, sent_at: float) -> None:
         slot.dot_sent_at = sent_at
@@ -170,7 +170,7 @@ class Dispatcher:
 
     def freed(self, now: float, slot: Slot, is_connected: bool) -> None:
         route = self._routes[slot.relay.route]
-        route.end_reservation(slot)
+        route.end_loan(slot)
         route.may_have_due_rows |= slot.has_huge_mail  # the last claims may have passed over huge rows
         slot.busy_since, slot.dot_sent_at, slot.is_connected, slot.has_huge_mail = None, None, is_connected, False
         self._start_sends(route, now)

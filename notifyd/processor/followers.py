@@ -14,7 +14,7 @@ from notifyd.processor.driver import Driver
 from notifyd.processor.outcomes import Defer, Refuse
 from notifyd.processor.prepare import Preparer, Ready
 from notifyd.processor.relay import Slot
-from notifyd.processor.route import LONGEST_RESERVED
+from notifyd.processor.route import LONGEST_LOAN
 from notifyd.smtp.session import Envelope
 
 # Giving a follower back costs the connection. So after a late reply, none is taken for this long.
@@ -57,11 +57,11 @@ class Followers:
 
     def build_ahead(self) -> None:
         is_worth_it = self._follower and self._last_reply_was_quick
-        if is_worth_it and (claimed := self._driver.call(Dispatcher.reserve, self._slot)):
+        if is_worth_it and (claimed := self._driver.call(Dispatcher.lend, self._slot)):
             self._built_ahead = _Built(claimed, self._preparer.prepare(claimed), time.monotonic())
 
     def reply_came(self, *, after: float) -> None:
-        self._last_reply_was_quick = after < LONGEST_RESERVED
+        self._last_reply_was_quick = after < LONGEST_LOAN
 
     def reply_is_late(self) -> None:
         self._none_until = time.monotonic() + _NONE_AFTER_A_LATE_REPLY
@@ -78,6 +78,6 @@ class Followers:
     def _prepared(self, claimed: Claimed) -> Ready | Refuse | Defer:
         """An older mail is built again, since its recipient may have been suppressed meanwhile."""
         built, self._built_ahead = self._built_ahead, None
-        if built and built.claimed is claimed and time.monotonic() - built.at < LONGEST_RESERVED:
+        if built and built.claimed is claimed and time.monotonic() - built.at < LONGEST_LOAN:
             return built.prepared
         return self._preparer.prepare(claimed)

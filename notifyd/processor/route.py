@@ -15,7 +15,7 @@ from notifyd.processor.pacing import SOON
 from notifyd.processor.relay import Relay, Slot
 
 MAX_AHEAD = 128
-LONGEST_RESERVED = 0.25
+LONGEST_LOAN = 0.25
 
 _LONGEST_READY = 1
 _WORTH_WAITING = 5
@@ -32,7 +32,7 @@ class Route:
         ]
         self.ready: deque[Claimed] = deque()
         self.may_have_due_rows = True
-        self._reserved: dict[Slot, tuple[Claimed, float]] = {}
+        self._lent: dict[Slot, tuple[Claimed, float]] = {}
         """Ready rows that a busy sender is building ahead, and since when."""
         self._starts: deque[float] = deque(maxlen=MAX_AHEAD)
         # Bad rows tend to lie together, so probes come from all over the queue.
@@ -92,26 +92,26 @@ class Route:
         return (relay, self._take(now)) if relay and now >= relay.pacing.next_start else None
 
     def follower(self, slot: Slot, now: float) -> Claimed | None:
-        """Takes a row to follow a busy sender's dot. Unless a more urgent one has come, it is the one reserved."""
-        self.end_reservation(slot)
+        """Takes a row to follow a busy sender's dot. Unless a more urgent one has come, it is the one that was lent."""
+        self.end_loan(slot)
         return self._take(now) if self._may_follow(slot.relay, now) else None
 
-    def reserve(self, slot: Slot, now: float) -> Claimed | None:
-        """Keeps the likely next follower from the other senders."""
-        self.end_reservation(slot)
+    def lend(self, slot: Slot, now: float) -> Claimed | None:
+        """The likely next follower, to be built ahead. Meanwhile no other sender gets it."""
+        self.end_loan(slot)
         if not self._may_follow(slot.relay, now):
             return None
-        self._reserved[slot] = (claimed := self.ready.popleft()), now
+        self._lent[slot] = (claimed := self.ready.popleft()), now
         return claimed
 
-    def end_reservation(self, slot: Slot) -> None:
-        if reserved := self._reserved.pop(slot, None):
-            bisect.insort_left(self.ready, reserved[0], key=_by_priority)
+    def end_loan(self, slot: Slot) -> None:
+        if lent := self._lent.pop(slot, None):
+            bisect.insort_left(self.ready, lent[0], key=_by_priority)
 
-    def end_old_reservations(self, now: float) -> None:
-        for slot, (_, since) in list(self._reserved.items()):
-            if now - since >= LONGEST_RESERVED:
-                self.end_reservation(slot)
+    def end_old_loans(self, now: float) -> None:
+        for slot, (_, since) in list(self._lent.items()):
+            if now - since >= LONGEST_LOAN:
+                self.end_loan(slot)
 
     def take_stale(self, now: float) -> list[Claimed]:
         """Rows that no sender has come for, and that another daemon might send."""
@@ -121,8 +121,8 @@ class Route:
         return stale
 
     def take_all(self) -> list[Claimed]:
-        rows = [*(claimed for claimed, _ in self._reserved.values()), *self.ready]
-        self.ready, self._reserved = deque(), {}
+        rows = [*(claimed for claimed, _ in self._lent.values()), *self.ready]
+        self.ready, self._lent = deque(), {}
         return rows
 
     def seconds_until_usable(self, now: float) -> float:

@@ -69,7 +69,7 @@ class Claims:
         """None if the row has changed since it was claimed."""
         values = {"id": claimed.row.id, "version": claimed.row.version}
         if claimed.is_huge:
-            return self._database.fetch_large(_LOAD_CONTENT, values)
+            return self._database.fetch_huge(_LOAD_CONTENT, values)
         return next(iter(self._database.execute(_LOAD_CONTENT, values, slow=True)), None)
 
     def seconds_until_due(self, route: str) -> float:

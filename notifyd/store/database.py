@@ -81,7 +81,7 @@ class Database:
                 pass
             return [] if cursor.rownumber is None else cursor.fetchall()
 
-    def fetch_large(self, statement: str, values: Mapping[str, Any]) -> Found | None:
+    def fetch_huge(self, statement: str, values: Mapping[str, Any]) -> Found | None:
         """One row. Its connection is not used again, since libpq would keep a buffer of that size."""
         pulse.beat(waiting_up_to=SLOW_STATEMENT_TIMEOUT)
         with self.connection(SLOW_STATEMENT_TIMEOUT) as connection:

@@ -21,7 +21,7 @@ _ABANDONED = f"""{BY_INDEX}
     FROM notifyd.queue
     WHERE {_OTHERS} AND {_LEASE_END} <= now()
         AND pg_postmaster_start_time() <= now() - make_interval(secs => %(lease)s)
-        AND id <> ALL(%(except)s::bigint[])
+        AND id <> ALL(%(excluding)s::bigint[])
     ORDER BY claim LIMIT 1000
 """
 _NEXT_END = f"""{BY_INDEX}
@@ -40,7 +40,7 @@ def abandoned(
 ) -> list[tuple[Row, datetime]]:
     """Others' rows whose lease has run out, each with the time of its hand-over."""
     found = database.execute(
-        _ABANDONED, {"own": list(own), "lease": lease, "max_age": max_age, "except": list(excluding)}
+        _ABANDONED, {"own": list(own), "lease": lease, "max_age": max_age, "excluding": list(excluding)}
     )
     return [(to_row(each), datetime.fromtimestamp(each["at"], UTC)) for each in found]
 

@@ -2,14 +2,14 @@
 
 from notifyd import columns
 from notifyd.store.database import BY_INDEX, Database
-from notifyd.store.fragments import MAY_HAVE_GONE, MAY_HAVE_REACHED_SOMEBODY, WAITING
+from notifyd.store.fragments import MAY_HAVE_GONE, MAY_HAVE_REACHED_SOMEBODY, UNLESS_LOCKED, WAITING
 from notifyd.store.states import OVERDUE
 
 
 def _free_among_ids(condition: str) -> str:
     return f"""id = ANY(ARRAY(
         SELECT id FROM notifyd.queue WHERE id = ANY(%(ids)s::bigint[]) AND ({condition}) IS TRUE
-        FOR NO KEY UPDATE SKIP LOCKED
+        {UNLESS_LOCKED}
     ))"""
 
 

@@ -10,6 +10,7 @@ from pydantic_core import to_json
 
 from notifyd.rows import Change, Row, Status
 from notifyd.store.database import Database, DatabaseError, Found
+from notifyd.store.fragments import UNLESS_LOCKED
 from notifyd.store.refusals import sparing_the_rest
 
 OVERDUE = """
@@ -31,7 +32,7 @@ _WRITE = """
         CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
     FROM notifyd.write_states(%(changes)s::json, %(ids)s::bigint[])
 """
-_WRITE_ARCHIVED = """
+_WRITE_ARCHIVED = f"""
     UPDATE notifyd.audit SET
         status = new.status, attempts = new.attempts, recipient_status = new.recipient_status,
         last_error = new.last_error
@@ -40,7 +41,7 @@ _WRITE_ARCHIVED = """
         last_error text
     )
     WHERE audit.id = ANY(ARRAY(
-            SELECT id FROM notifyd.audit WHERE id = ANY(%(ids)s::bigint[]) FOR NO KEY UPDATE SKIP LOCKED
+            SELECT id FROM notifyd.audit WHERE id = ANY(%(ids)s::bigint[]) {UNLESS_LOCKED}
         ))
         AND audit.id = new.id AND audit.xmin::text = new.version
     RETURNING new.position, audit.xmin::text AS version
