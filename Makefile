@@ -27,9 +27,9 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-cache
 
 generate: .venv/installed-dev  ## after a change to the models or the migrations
-	$(BIN)/python scripts/write_columns.py > notifyd/columns.new
-	mv notifyd/columns.new notifyd/columns.py
-	$(BIN)/python scripts/write_schema.py > notifyd/schema.sql
+	$(BIN)/python scripts/write_columns.py > notifyd/model/columns.new
+	mv notifyd/model/columns.new notifyd/model/columns.py
+	$(BIN)/python scripts/write_schema.py > notifyd/client/schema.sql
 
 floors: .venv/installed-dev build/node_modules/pg  ## the suite, with the oldest libraries that pyproject.toml allows
 	$(PYTHON) -m venv build/floors

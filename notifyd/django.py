@@ -15,10 +15,10 @@ from django.core.mail import EmailMessage
 from django.core.mail.backends.base import BaseEmailBackend
 from django.db import DEFAULT_DB_ALIAS, Error, connections, transaction
 
-from notifyd.producer import Columns, checked_values
-from notifyd.store import drivers
-from notifyd.store.inserts import Values, inserting
-from notifyd.text import excerpt
+from notifyd.client import drivers
+from notifyd.client.inserts import Values, inserting
+from notifyd.client.producer import Columns, checked_values
+from notifyd.model.text import excerpt
 
 _ANOTHER_WAY = (
     "To get error mail without the database, give AdminEmailHandler a backend of its own:"

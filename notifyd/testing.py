@@ -5,11 +5,11 @@ from importlib.resources import files
 from types import SimpleNamespace
 from typing import Any
 
-from notifyd import columns
+from notifyd.client import drivers
+from notifyd.client.drivers import Steps
 from notifyd.mail import content
 from notifyd.mail.reading import read
-from notifyd.store import drivers
-from notifyd.store.drivers import Steps
+from notifyd.model import columns
 
 __all__ = ["QueuedMail", "create_schema", "create_schema_async", "queued", "queued_async"]
 
@@ -51,7 +51,7 @@ async def queued_async(connection: Any) -> list[QueuedMail]:
 
 
 def schema_sql() -> str:
-    return files("notifyd").joinpath("schema.sql").read_text(encoding="utf-8")
+    return files("notifyd.client").joinpath("schema.sql").read_text(encoding="utf-8")
 
 
 def _creating() -> Steps[None]:

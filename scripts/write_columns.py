@@ -1,4 +1,4 @@
-"""Prints notifyd/columns.py, from the SQLAlchemy models. `make generate` runs this."""
+"""Prints notifyd/model/columns.py, from the SQLAlchemy models. `make generate` runs this."""
 
 from sqlalchemy import create_mock_engine
 

@@ -1,4 +1,4 @@
-"""Prints notifyd/schema.sql, from the migrations. `make generate` runs this."""
+"""Prints notifyd/client/schema.sql, from the migrations. `make generate` runs this."""
 
 import io
 import re

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from notifyd.cli import check, erase, feedback, overview, pausing, repair, send, service, show, templates
+from notifyd.cli import check, erase, feedback, pausing, repair, send, service, show, status, templates
 from notifyd.cli.common import FAILED, MISCONFIGURED, Failure, complain
 from notifyd.config.loading import SettingsError
 from notifyd.store.database import DatabaseError
@@ -20,8 +20,8 @@ app.command("demo")(service.demo)
 app.command("dev")(service.dev)
 app.command("check")(check.check)
 app.command("send")(send.send)
-app.command("status")(overview.status)
-app.command("list")(overview.list_rows)
+app.command("status")(status.status)
+app.command("list")(status.list_rows)
 app.command("show")(show.show)
 app.command("export")(show.export)
 app.command("retry")(repair.retry)

@@ -7,19 +7,20 @@ from typing import NamedTuple
 
 import typer
 
+from notifyd.admin import reports
+from notifyd.admin.holdups import Holdups
+from notifyd.admin.reports import Report
+from notifyd.admin.wording import holdups_in_words, moment, refusal_in_words, span
 from notifyd.cli import output
 from notifyd.cli.common import FAILED, MISCONFIGURED, ConfigOption, JsonOption
 from notifyd.config.loading import SettingsError, load_settings, settings_path
 from notifyd.config.relays import RelaySettings
 from notifyd.config.settings import ImapSettings, Settings
-from notifyd.dialing import dialer_for
-from notifyd.log import silence_logging
-from notifyd.reporting.holdups import Holdups
-from notifyd.reporting.wording import holdups_in_words, moment, refusal_in_words, span
-from notifyd.smtp.dialer import RelayUnavailable
-from notifyd.store import refusals, reports, schema, wakeups
+from notifyd.runtime.log import silence_logging
+from notifyd.store import refusals, schema, wakeups
 from notifyd.store.database import Database, DatabaseError
-from notifyd.store.reports import Report
+from notifyd.transports.dialing import dialer_for
+from notifyd.transports.smtp.dialer import RelayUnavailable
 
 _SECURITY = {True: "encrypted with TLS", False: "not encrypted", None: "by a local socket"}
 _MEND_THE_SEQUENCE = "SELECT setval(pg_get_serial_sequence('notifyd.queue', 'id'), max(id)) FROM notifyd.messages;"

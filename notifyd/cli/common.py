@@ -7,15 +7,15 @@ from typing import Annotated
 
 import typer
 
-from notifyd.addresses import AddressError, parse_one
 from notifyd.config.loading import load_common_settings
 from notifyd.config.settings import CommonSettings
 from notifyd.config.values import parse_duration, parse_route
-from notifyd.log import silence_logging
+from notifyd.model.addresses import AddressError, parse_one
+from notifyd.model.text import printable
+from notifyd.runtime.log import silence_logging
 from notifyd.store.database import Database
 from notifyd.store.fragments import LAST_ID
 from notifyd.store.schema import require_current_schema
-from notifyd.text import printable
 
 FAILED = 1
 TRY_LATER = 75

@@ -2,9 +2,9 @@
 
 import typer
 
+from notifyd.admin.wording import suppression_in_words
 from notifyd.cli import output
 from notifyd.cli.common import FAILED, AddressArgument, ConfigOption, DryRunOption, JsonOption, complain, open_database
-from notifyd.reporting.wording import suppression_in_words
 from notifyd.store import suppressions
 
 _RESULTS = {
@@ -21,7 +21,7 @@ def erase(
     address: AddressArgument, dry_run: DryRunOption = False, config: ConfigOption = None, json: JsonOption = False
 ) -> None:
     """Cancel a person's waiting mail, and remove their address, name and mail content. This can't be undone."""
-    from notifyd.erasing.eraser import Eraser
+    from notifyd.admin.erasing.eraser import Eraser
 
     settings, database = open_database(config)
     results = Eraser(database, address, max_age=settings.retry.max_age, dry_run=dry_run).erase()

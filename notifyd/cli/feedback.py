@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
+from notifyd.admin.wording import moment, suppression_in_words
 from notifyd.cli import output
 from notifyd.cli.common import TRY_LATER, AddressArgument, ConfigOption, Failure, JsonOption, complain, open_database
-from notifyd.cli.filters import trimmed
+from notifyd.cli.filter_options import trimmed
 from notifyd.config.loading import load_common_settings
-from notifyd.log import configure_logging
-from notifyd.reporting.wording import moment, suppression_in_words
+from notifyd.runtime.log import configure_logging
 from notifyd.store import suppressions
 from notifyd.store.database import Database, DatabaseError
 from notifyd.store.schema import SchemaError, require_current_schema
@@ -39,8 +39,8 @@ def feedback(
 
     Exits 75 when the database is away, so that a mail server tries again. A mail that matches nothing is no error.
     """
+    from notifyd.feedback.bounces import MAX_BYTES, read_reports
     from notifyd.feedback.intake import take_in
-    from notifyd.feedback.reading import MAX_BYTES, read_reports
 
     mail = sys.stdin.buffer.read(MAX_BYTES)
     while sys.stdin.buffer.read(MAX_BYTES):  # a mail server may take a closed pipe for a failure

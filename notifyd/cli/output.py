@@ -12,7 +12,7 @@ import typer
 from rich.cells import cell_len, set_cell_size
 
 from notifyd.cli.common import Failure
-from notifyd.text import printable
+from notifyd.model.text import printable
 
 _COLOURS = dict.fromkeys(["done", "sent"], "green") | dict.fromkeys(["rejected", "expired"], "red")
 _COLOURS |= dict.fromkeys(["partial", "uncertain", "deferred"], "yellow")

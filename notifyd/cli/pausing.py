@@ -4,9 +4,10 @@ from typing import Annotated
 
 import typer
 
+from notifyd.admin import reports
 from notifyd.cli import output
 from notifyd.cli.common import ConfigOption, Failure, open_database, route_name
-from notifyd.store import reports, routes, wakeups
+from notifyd.store import routes, wakeups
 
 RouteOption = Annotated[
     str | None, typer.Option(parser=route_name, metavar="NAME", help="Only this route. [smtp] is called default.")

@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
+from notifyd.admin.filters import Filter
+from notifyd.admin.repairs.actions import BUSY, Repairs, Result
 from notifyd.cli import output
 from notifyd.cli.common import FAILED, ConfigOption, DryRunOption, JsonOption, complain, open_database, row_id
-from notifyd.cli.filters import takes_filter
-from notifyd.filters import Filter
-from notifyd.repairs import BUSY, Repairs, Result
-from notifyd.rows import Status
+from notifyd.cli.filter_options import takes_filter
+from notifyd.model.rows import Status
 from notifyd.store import wakeups
 from notifyd.store.database import Database
 
@@ -76,7 +76,7 @@ def _require_ids_or_filter(ids: list[int] | None, wanted: Filter) -> None:
 def _chosen(database: Database, ids: list[int] | None, wanted: Filter, *, scheduled: bool) -> list[int]:
     if ids:
         return list(dict.fromkeys(ids))
-    from notifyd.store import search  # SQLAlchemy is slow to import
+    from notifyd.admin import search  # SQLAlchemy is slow to import
 
     return search.matching(database, wanted, scheduled=scheduled)
 

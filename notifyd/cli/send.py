@@ -9,15 +9,15 @@ from typing import Annotated, Any
 
 import typer
 
+from notifyd.admin import reports, stored_rows
+from notifyd.admin.holdups import Holdups
+from notifyd.admin.wording import holdups_in_words
 from notifyd.cli import output
 from notifyd.cli.common import ConfigOption, Failure, JsonOption, duration, open_database, route_name
+from notifyd.client.producer import enqueue
 from notifyd.config.settings import DEFAULT_MAX_SIZE, CommonSettings
 from notifyd.mail.content import Attachment, InvalidMail
-from notifyd.producer import enqueue
-from notifyd.reporting.holdups import Holdups
-from notifyd.reporting.wording import holdups_in_words
-from notifyd.rows import Status
-from notifyd.store import reports, stories
+from notifyd.model.rows import Status
 from notifyd.store.database import SLOW_STATEMENT_TIMEOUT, Database
 
 
@@ -110,7 +110,7 @@ def _read_body(limit: int) -> str:
 
 def _outcome(database: Database, row_id: int, timeout: float) -> reports.Report:
     deadline = time.monotonic() + timeout
-    while story := stories.story(database, row_id):
+    while story := stored_rows.story(database, row_id):
         if story["merged_into"]:
             row_id = story["merged_into"]
         elif story["status"] != Status.INCOMPLETE or time.monotonic() >= deadline:

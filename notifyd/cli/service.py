@@ -12,7 +12,7 @@ from notifyd.cli.common import FAILED, MISCONFIGURED, ConfigOption, Failure, com
 from notifyd.config.loading import SettingsError, load_common_settings, load_settings, settings_path
 from notifyd.config.settings import LogSettings
 from notifyd.config.values import parse_database_url
-from notifyd.log import configure_logging, log, silence_logging
+from notifyd.runtime.log import configure_logging, log, silence_logging
 from notifyd.store import schema
 from notifyd.store.database import Database, DatabaseError, NotPermitted
 
@@ -113,9 +113,9 @@ def dev(
     ] = None,
 ) -> None:
     """Show each mail that is queued, and send none. For development."""
-    from notifyd.demo.daemon import EXAMPLE_TEMPLATES
     from notifyd.demo.dev import develop
     from notifyd.demo.postgres import DemoError
+    from notifyd.demo.process import EXAMPLE_TEMPLATES
 
     silence_logging()
     try:

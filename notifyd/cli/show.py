@@ -8,14 +8,14 @@ from typing import Annotated
 
 import typer
 
+from notifyd.admin import stored_rows
+from notifyd.admin.reports import Report
+from notifyd.admin.story import facts, standings, story
+from notifyd.admin.wording import suppression_in_words
 from notifyd.cli import output
 from notifyd.cli.common import ConfigOption, Failure, JsonOption, open_database, row_id
 from notifyd.mail import content
 from notifyd.mail.reading import read
-from notifyd.reporting.story import facts, standings, story
-from notifyd.reporting.wording import suppression_in_words
-from notifyd.store import stories
-from notifyd.store.reports import Report
 
 IdArgument = Annotated[int, typer.Argument(parser=row_id, metavar="ID", help="The row, queued or archived.")]
 
@@ -30,7 +30,7 @@ def show(
     settings, database = open_database(config)
     if not (row := story(database, settings, id)):
         raise Failure(f"no row has the id {id}")
-    bodies = stories.bodies(database, id) if body else {}
+    bodies = stored_rows.bodies(database, id) if body else {}
     if json:
         output.as_json(row | bodies | ({"raw": b64encode(bodies["raw"]).decode()} if bodies.get("raw") else {}))
         return
@@ -45,7 +45,7 @@ def export(
     config: ConfigOption = None,
 ) -> None:
     """Write a row's mail as .eml, as it was or would be sent."""
-    from notifyd.reporting import exporting
+    from notifyd.admin import exporting
 
     settings, database = open_database(config)
     try:

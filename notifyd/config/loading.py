@@ -15,7 +15,7 @@ from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
 from notifyd.config.settings import CommonSettings, Settings, TemplateSettings
-from notifyd.text import printable
+from notifyd.model.text import printable
 
 DEFAULT_PATH = Path("/etc/notifyd/config.toml")
 SECRETS = ("url", "listen_url", "password", "client_secret", "refresh_token", "private_key")

@@ -12,7 +12,7 @@ from psycopg.conninfo import conninfo_to_dict
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, PlainValidator, SecretStr
 from pydantic_settings import NoDecode
 
-from notifyd.addresses import Mailbox, ascii_domain, parse_one
+from notifyd.model.addresses import Mailbox, ascii_domain, parse_one
 
 DAY = 86400
 LONGEST_LIMIT = 31 * DAY

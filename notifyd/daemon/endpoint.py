@@ -12,10 +12,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from notifyd import metrics, pulse
+from notifyd.admin import reports
 from notifyd.config.values import Endpoint
-from notifyd.log import dropped_lines
-from notifyd.store import reports, suppressions
+from notifyd.runtime import metrics, pulse
+from notifyd.runtime.log import dropped_lines
+from notifyd.store import suppressions
 from notifyd.store.database import Database, DatabaseError
 from notifyd.store.routes import EVERY_ROUTE
 

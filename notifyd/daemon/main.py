@@ -8,17 +8,17 @@ import time
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 
-from notifyd import pulse, systemd
 from notifyd.config.loading import SettingsError
 from notifyd.config.settings import Settings
 from notifyd.daemon.reloading import reloaded
 from notifyd.daemon.schedule import Job, Schedule
-from notifyd.janitor import Janitor
-from notifyd.log import configure_logging, log
-from notifyd.processor.run import Processor
+from notifyd.runtime import pulse, systemd
+from notifyd.runtime.log import configure_logging, log
 from notifyd.store import wakeups
 from notifyd.store.database import Database, DatabaseDown
 from notifyd.store.schema import SchemaError, require_current_schema
+from notifyd.workers.janitor import Janitor
+from notifyd.workers.processor import Processor
 
 _WATCH_EVERY = 1
 _GRACE_AFTER_A_CRASH = 3

@@ -10,8 +10,8 @@ from datetime import UTC, datetime, timedelta
 from apscheduler.schedulers.background import BackgroundScheduler
 from apscheduler.triggers.base import BaseTrigger
 
-from notifyd import metrics, pulse
-from notifyd.log import log
+from notifyd.runtime import metrics, pulse
+from notifyd.runtime.log import log
 from notifyd.store.database import DatabaseDown, DatabaseError
 
 _FIRST_RETRY = 0.25

@@ -11,14 +11,15 @@ from typing import Any
 
 from pydantic import SecretStr
 
+from notifyd.admin import reports
 from notifyd.config.settings import CommonSettings
 from notifyd.config.values import DEFAULT_ROUTE, Endpoint, parse_route
-from notifyd.demo.daemon import SENDER, LocalDaemon, relay_settings
 from notifyd.demo.inbox import inbox
 from notifyd.demo.postgres import DemoError, ThrowawayPostgres
+from notifyd.demo.process import SENDER, LocalDaemon, relay_settings
 from notifyd.mail.content import InvalidMail
 from notifyd.mail.reading import read
-from notifyd.store import migrations, reports
+from notifyd.store import migrations
 from notifyd.store.database import Database, DatabaseDown
 from notifyd.store.schema import stored_revision
 from notifyd.web import serving

@@ -10,12 +10,13 @@ from collections.abc import Callable
 import psycopg
 from pydantic import SecretStr
 
-from notifyd.demo.daemon import EXAMPLE_TEMPLATES, LocalDaemon, relay_settings
+from notifyd.admin import search
+from notifyd.admin.filters import Filter
 from notifyd.demo.inbox import inbox
 from notifyd.demo.postgres import DemoError, ThrowawayPostgres
-from notifyd.filters import Filter
+from notifyd.demo.process import EXAMPLE_TEMPLATES, LocalDaemon, relay_settings
 from notifyd.mail.reading import Reading, read
-from notifyd.store import migrations, search
+from notifyd.store import migrations
 from notifyd.store.database import Database
 
 _PATIENCE = 60

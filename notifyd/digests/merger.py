@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Callable, Sequence
 
-from notifyd import metrics
 from notifyd.digests import statements
-from notifyd.log import log
-from notifyd.rows import Status
+from notifyd.model.rows import Status
+from notifyd.runtime import metrics
+from notifyd.runtime.log import log
 from notifyd.store import refusals
 from notifyd.store.database import Database, DatabaseDown, DatabaseError, Found
 from notifyd.store.set_aside import SetAside

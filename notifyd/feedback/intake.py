@@ -2,9 +2,9 @@
 
 import contextlib
 
-from notifyd.addresses import AddressError, parse_one
-from notifyd.feedback.reading import Report, read_reports
-from notifyd.log import log
+from notifyd.feedback.bounces import Report, read_reports
+from notifyd.model.addresses import AddressError, parse_one
+from notifyd.runtime.log import log
 from notifyd.store import suppressions
 from notifyd.store.database import Database, Found
 

@@ -8,16 +8,16 @@ from typing import Any
 from imapclient import IMAPClient
 from imapclient.exceptions import IMAPClientAbortError, IMAPClientError
 
-from notifyd import metrics, pulse
 from notifyd.config.settings import ImapSettings
-from notifyd.dialing import tokens_for
+from notifyd.feedback.bounces import MAX_BYTES
 from notifyd.feedback.intake import take_in
-from notifyd.feedback.reading import MAX_BYTES
-from notifyd.log import log
-from notifyd.smtp.dialer import tls_context
-from notifyd.smtp.oauth import TokenError
+from notifyd.model.text import excerpt, redacted
+from notifyd.runtime import metrics, pulse
+from notifyd.runtime.log import log
 from notifyd.store.database import Database
-from notifyd.text import excerpt, redacted
+from notifyd.transports.dialing import tokens_for
+from notifyd.transports.oauth import TokenError
+from notifyd.transports.smtp.dialer import tls_context
 
 _UIDS_AT_ONCE = 10_000
 

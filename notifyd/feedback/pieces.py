@@ -5,8 +5,8 @@ import re
 from email.message import Message
 from typing import Any, NamedTuple
 
-from notifyd.addresses import decoded_words
 from notifyd.mail.reading import text_of
+from notifyd.model.addresses import decoded_words
 
 _MAX_LINES = 30_000
 _MAX_DEPTH = 6

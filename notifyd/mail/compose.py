@@ -10,11 +10,11 @@ from email.utils import format_datetime
 from hashlib import blake2s
 from typing import NamedTuple
 
-from notifyd.addresses import Mailbox
 from notifyd.mail import content as columns
 from notifyd.mail import headers, parts
 from notifyd.mail.content import Content, InvalidMail
 from notifyd.mail.raw import RawMessage
+from notifyd.model.addresses import Mailbox
 
 _date = functools.lru_cache(maxsize=1)(format_datetime)
 _AUTO_SUBMITTED = "Auto-Submitted: auto-generated\r\n"

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from notifyd.addresses import AddressError, Mailbox, parse_what_can_be
-from notifyd.text import excerpt
+from notifyd.model.addresses import AddressError, Mailbox, parse_what_can_be
+from notifyd.model.text import excerpt
 
 MAX_RECIPIENTS = 1000
 MAX_ADDRESS_LIST_LENGTH = 200_000

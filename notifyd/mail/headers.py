@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from email.utils import unquote
 from urllib.parse import quote
 
-from notifyd.addresses import Mailbox
 from notifyd.mail.content import LINE_BREAK, InvalidMail, mailboxes
+from notifyd.model.addresses import Mailbox
 
 MAX_LINE = 998
 MAX_HEADER_BYTES = 100_000  # Postfix cuts a header short at 102,400

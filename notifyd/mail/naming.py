@@ -4,7 +4,7 @@ import functools
 import re
 
 from notifyd.mail.content import InvalidMail
-from notifyd.text import excerpt
+from notifyd.model.text import excerpt
 
 _NAME = re.compile(r"\w[\w .-]{0,99}(/\w[\w .-]{0,99}){0,9}")
 # A POSIX locale may end in an encoding or a modifier, as de_DE.UTF-8 does.

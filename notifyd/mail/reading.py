@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from email.message import Message
 from typing import NamedTuple
 
-from notifyd.addresses import decoded_words
 from notifyd.mail.content import Attachment
 from notifyd.mail.recoding import parsed
 from notifyd.mail.serialise import header_text
+from notifyd.model.addresses import decoded_words
 
 
 class Reading(NamedTuple):

@@ -6,11 +6,11 @@ import email.header
 from email.message import Message
 from typing import Any
 
-from notifyd.addresses import decoded_words
 from notifyd.mail import headers
 from notifyd.mail.content import InvalidMail
 from notifyd.mail.parts import has_long_line
 from notifyd.mail.serialise import KeepingHeaders
+from notifyd.model.addresses import decoded_words
 
 MAX_DEPTH = 30
 MAX_PARTS = 2000

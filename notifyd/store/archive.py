@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from notifyd import columns
-from notifyd.rows import Row
+from notifyd.model import columns
+from notifyd.model.rows import Row
 from notifyd.store.database import BY_INDEX, Database
 from notifyd.store.fragments import CONTENT_SIZE, FINISHED, MAY_HAVE_REACHED_SOMEBODY
 from notifyd.store.schema import IS_CURRENT, REVISION

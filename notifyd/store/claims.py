@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from notifyd.claimed import Claimed, Columns, Want
+from notifyd.model.claimed import Claimed, Columns, Want
 from notifyd.store import picking, refusals
 from notifyd.store.database import BY_INDEX, Database, DatabaseDown, DatabaseError, Found
 from notifyd.store.fragments import CONTENT, CONTENT_SIZE, MAY_HAVE_GONE

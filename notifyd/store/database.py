@@ -12,10 +12,10 @@ from psycopg.pq import TransactionStatus
 from psycopg.rows import dict_row
 from pydantic import SecretStr
 
-from notifyd import pulse
-from notifyd.log import log
+from notifyd.model.text import excerpt
+from notifyd.runtime import pulse
+from notifyd.runtime.log import log
 from notifyd.store.connecting import Connection, connect, deadlines, readable_within
-from notifyd.text import excerpt
 
 SLOW_STATEMENT_TIMEOUT = 120
 

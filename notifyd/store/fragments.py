@@ -1,6 +1,6 @@
 """Pieces of SQL on which several statements, or a statement and its index, must agree."""
 
-from notifyd import columns
+from notifyd.model import columns
 
 LAST_ID = 2**63 - 1
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from datetime import UTC, datetime
 
-from notifyd.rows import Row
+from notifyd.model.rows import Row
 from notifyd.store.database import BY_INDEX, Database
 from notifyd.store.schema import REVISION
 from notifyd.store.states import STATE, to_row

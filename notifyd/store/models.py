@@ -20,7 +20,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from notifyd.rows import Status
+from notifyd.model.rows import Status
 from notifyd.store.fragments import ADDRESSEES, CLAIMABLE, COLLECTING, DIGEST_BUCKET, FINISHED, IN_A_GROUP, ROUTE
 
 SCHEMA = "notifyd"
@@ -34,7 +34,7 @@ class Base(DeclarativeBase):
 
 
 class Use(Flag):
-    """What is done with a column. notifyd/columns.py is written from these."""
+    """What is done with a column. model/columns.py is written from these."""
 
     WRITTEN = auto()
     COPIED = auto()

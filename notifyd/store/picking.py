@@ -2,7 +2,7 @@
 
 import functools
 
-from notifyd.claimed import HUGE, Pick
+from notifyd.model.claimed import HUGE, Pick
 from notifyd.store.database import BY_INDEX
 from notifyd.store.fragments import CLAIMABLE, COLLECTING, CONTENT_SIZE, ROUTE, UNLESS_LOCKED
 from notifyd.store.schema import IS_CURRENT, REVISION

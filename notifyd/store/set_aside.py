@@ -2,7 +2,7 @@
 
 import time
 
-from notifyd.log import log
+from notifyd.runtime.log import log
 from notifyd.store import refusals
 from notifyd.store.database import Database, DatabaseError
 

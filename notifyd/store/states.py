@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 from pydantic_core import to_json
 
-from notifyd.rows import Change, Row, Status
+from notifyd.model.rows import Change, Row, Status
 from notifyd.store.database import Database, DatabaseError, Found
 from notifyd.store.fragments import UNLESS_LOCKED
 from notifyd.store.refusals import sparing_the_rest

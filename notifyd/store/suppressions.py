@@ -3,8 +3,7 @@
 import contextlib
 from collections.abc import Collection, Sequence
 
-from notifyd.addresses import spellings
-from notifyd.filters import whole_address
+from notifyd.model.addresses import spellings, whole_address
 from notifyd.store.database import Database, Found, NotPermitted
 from notifyd.store.fragments import LAST_ID
 

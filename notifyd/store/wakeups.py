@@ -6,7 +6,7 @@ from collections.abc import Callable
 import psycopg
 from pydantic import SecretStr
 
-from notifyd.log import log
+from notifyd.runtime.log import log
 from notifyd.store.connecting import Connection, connect, deadlines, readable_within
 from notifyd.store.database import Database, DatabaseDown, explain
 

@@ -6,9 +6,9 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from notifyd.claimed import Claimed
 from notifyd.mail import content as columns
 from notifyd.mail.content import Content, InvalidMail
+from notifyd.model.claimed import Claimed
 from notifyd.store import suppressions
 from notifyd.store.database import Database, Found
 from notifyd.suppression import rules

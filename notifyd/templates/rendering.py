@@ -14,11 +14,11 @@ from babel import Locale, UnknownLocaleError
 
 from notifyd.mail.content import LONG_NUMBER, Content, InvalidMail, RenderingFailed
 from notifyd.mail.naming import check_template_and_locale, fallbacks
+from notifyd.model.text import excerpt
 from notifyd.templates import html
 from notifyd.templates.engine import Engine, Job, check_length, job, with_nulls
 from notifyd.templates.files import Folder
-from notifyd.templates.filters import FILTERS
-from notifyd.text import excerpt
+from notifyd.templates.formats import FILTERS
 
 MAX_DATA_LENGTH = 5_000_000
 MAX_SUBJECT_LENGTH = 10_000

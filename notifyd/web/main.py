@@ -8,11 +8,11 @@ from pathlib import Path
 import jinja2
 from flask import Flask
 
-from notifyd import systemd
 from notifyd.config.loading import SettingsError
 from notifyd.config.settings import CommonSettings
 from notifyd.config.values import Endpoint
-from notifyd.log import log
+from notifyd.runtime import systemd
+from notifyd.runtime.log import log
 from notifyd.store.database import Database, DatabaseDown
 from notifyd.store.schema import require_current_schema
 from notifyd.web import serving

@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from notifyd.admin import reports
+from notifyd.admin.queue_state import queue_state
+from notifyd.admin.reports import Report
+from notifyd.admin.wording import holdups_in_words, refusal_in_words, span
 from notifyd.config.settings import CommonSettings
-from notifyd.reporting.overview import queue_state
-from notifyd.reporting.wording import holdups_in_words, refusal_in_words, span
-from notifyd.store import refusals, reports, routes, suppressions
+from notifyd.store import refusals, routes, suppressions
 from notifyd.store.database import Database, TimedOut
-from notifyd.store.reports import Report
 
 TONES = {"done": "good", "sent": "good"} | dict.fromkeys(
     ["partial", "uncertain", "deferred", "delayed", "bounce"], "warn"

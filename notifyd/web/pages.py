@@ -10,16 +10,16 @@ from flask import Flask, Response, render_template, request
 from markupsafe import Markup
 from werkzeug.exceptions import HTTPException, NotFound
 
+from notifyd.admin import exporting, reports, story, wording
 from notifyd.config.settings import CommonSettings, WebSettings
-from notifyd.filters import whole_address
-from notifyd.log import log
 from notifyd.mail.headers import parameter
-from notifyd.reporting import exporting, story, wording
-from notifyd.rows import Status
-from notifyd.store import reports, suppressions
+from notifyd.model.addresses import whole_address
+from notifyd.model.rows import Status
+from notifyd.model.text import printable
+from notifyd.runtime.log import log
+from notifyd.store import suppressions
 from notifyd.store.database import DatabaseDown, DatabaseError, TimedOut
 from notifyd.store.fragments import LAST_ID
-from notifyd.text import printable
 from notifyd.web import sandbox, searching
 from notifyd.web.overview import TONES, overview
 from notifyd.web.time_limit import TimeLimitedDatabase, start_the_clock

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from werkzeug.datastructures import MultiDict
 
-from notifyd.filters import Filter, parse_moment, parse_pair
-from notifyd.rows import Status
-from notifyd.store import reports, search
+from notifyd.admin import reports, search
+from notifyd.admin.filters import Filter, parse_moment, parse_pair
+from notifyd.admin.reports import Report
+from notifyd.model.rows import Status
 from notifyd.store.database import Database, TimedOut
-from notifyd.store.reports import Report
 from notifyd.web.time_limit import seconds_left
 
 PAGE_ROWS = 50

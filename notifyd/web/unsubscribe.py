@@ -6,7 +6,7 @@ import jinja2
 from flask import Flask, Response, request
 from werkzeug.exceptions import HTTPException, NotFound
 
-from notifyd.log import log
+from notifyd.runtime.log import log
 from notifyd.store import suppressions
 from notifyd.store.database import Database, DatabaseDown, DatabaseError
 from notifyd.suppression.links import LinkTokens

@@ -16,13 +16,13 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from sqlalchemy import MetaData, NullPool, create_engine
 
-from notifyd import metrics
 from notifyd.config.loading import load_settings
 from notifyd.config.relays import OAuth2Settings
 from notifyd.config.settings import DkimSettings, ImapSettings, Settings
-from notifyd.demo.daemon import EXAMPLE_TEMPLATES
+from notifyd.demo.process import EXAMPLE_TEMPLATES
 from notifyd.mail.content import Content
-from notifyd.processor.actions import Event
+from notifyd.policy.actions import Event
+from notifyd.runtime import metrics
 from notifyd.store.models import Audit
 from notifyd.templates.rendering import Templates
 from tests.support.django_project import run_in_django

@@ -17,7 +17,9 @@ def test_the_wheel_migrates_and_delivers_outside_the_checkout(empty_site, relay,
     [wheel] = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(tmp_path / "installed")
-        assert {"notifyd/py.typed", "notifyd/schema.sql", "notifyd/store/alembic/env.py"} <= set(archive.namelist())
+        assert {"notifyd/py.typed", "notifyd/client/schema.sql", "notifyd/store/alembic/env.py"} <= set(
+            archive.namelist()
+        )
         assert not [name for name in archive.namelist() if not name.startswith("notifyd")]
 
     def python(*arguments):
@@ -32,7 +34,7 @@ def test_the_wheel_migrates_and_delivers_outside_the_checkout(empty_site, relay,
 
 
 def test_the_daemon_sends_with_every_addition_deleted_and_loads_none_of_their_libraries(site, relay, tmp_path):
-    additions = ["templates", "digests", "suppression", "feedback", "web", "erasing", "demo"]
+    additions = ["templates", "digests", "suppression", "feedback", "web", "admin/erasing", "demo"]
     shutil.copytree(ROOT / "notifyd", tmp_path / "notifyd")
     for name in additions:
         shutil.rmtree(tmp_path / "notifyd" / name)

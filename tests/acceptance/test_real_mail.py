@@ -11,8 +11,8 @@ import trustme
 from aiosmtpd.controller import Controller
 from cryptography.hazmat.primitives import serialization
 
-from notifyd.claimed import HUGE
-from notifyd.processor.relay import MOST_HUGE_MAILS
+from notifyd.model.claimed import HUGE
+from notifyd.policy.relay import MOST_HUGE_MAILS
 from tests.support import cases
 from tests.support.network import free_port
 

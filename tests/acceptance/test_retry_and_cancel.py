@@ -3,8 +3,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from notifyd.columns import WRITTEN
-from notifyd.repairs import Repairs
+from notifyd.admin.repairs.actions import Repairs
+from notifyd.model.columns import WRITTEN
 from tests.support import cases
 from tests.support.waiting import until
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from notifyd.claimed import Pick, Want
+from notifyd.model.claimed import Pick, Want
 from notifyd.store.claims import Claims
 from tests.support.network import free_port
 from tests.support.relay import Relay

@@ -66,7 +66,7 @@ def test_lines_for_the_journal_carry_their_priority(site):
 def test_libraries_lines_are_json_too():
     program = """
 import logging, warnings
-from notifyd.log import LogSettings, configure_logging
+from notifyd.runtime.log import LogSettings, configure_logging
 configure_logging(LogSettings(level="debug"))
 logging.getLogger("sqlalchemy.engine").info("a statement with its parameters")
 logging.getLogger("apscheduler").error("two\\nlines")

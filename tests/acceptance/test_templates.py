@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from notifyd.demo.daemon import EXAMPLE_TEMPLATES
+from notifyd.demo.process import EXAMPLE_TEMPLATES
 from tests.support import cases
 
 FROM_A_TEMPLATE = {"subject": None, "body_text": None, "template": "note"}

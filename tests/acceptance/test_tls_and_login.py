@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl
 
 import pytest
 
-from notifyd.smtp.dialer import Dialer
+from notifyd.transports.smtp.dialer import Dialer
 from tests.support import dovecot
 from tests.support.relay import CHALLENGE
 from tests.support.waiting import until

@@ -12,7 +12,7 @@ import psycopg
 import pytest
 
 from notifyd.config.loading import load_settings
-from notifyd.rows import Status
+from notifyd.model.rows import Status
 from tests.support import cases
 from tests.support.site import NOTIFYD, ROOT, environment
 from tests.support.waiting import until

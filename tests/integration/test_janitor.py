@@ -2,9 +2,9 @@ import threading
 
 import pytest
 
-from notifyd.janitor import Janitor
 from notifyd.store import archive
 from notifyd.store.database import DatabaseError
+from notifyd.workers.janitor import Janitor
 from tests.support import cases
 
 

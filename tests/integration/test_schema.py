@@ -8,9 +8,9 @@ import psycopg
 import pytest
 from alembic.script import ScriptDirectory
 
-from notifyd import columns
+from notifyd.client.producer import Columns
 from notifyd.mail.content import Content
-from notifyd.producer import Columns
+from notifyd.model import columns
 from notifyd.store.database import Database
 from notifyd.store.migrations import migrate, migration_transaction, migrations_directory
 from notifyd.store.models import Audit, Base
@@ -48,7 +48,7 @@ def test_the_models_and_the_migrations_agree(site, database):
 
 
 def test_every_list_of_columns_comes_from_the_models():
-    assert (ROOT / "notifyd/columns.py").read_text() == write_columns.source(), "run `make generate`"
+    assert (ROOT / "notifyd/model/columns.py").read_text() == write_columns.source(), "run `make generate`"
     assert (set(Content._fields), set(Columns.__annotations__)) == (set(columns.CONTENT), set(columns.WRITTEN))
     recorded = {"id", "status", "created_at", "handed_over_at", "finished_at", "message_id", "last_error", "attempts"}
     recorded |= {"recipient_status", "uncertain_attempts", "retry_of", "merged_into", "date_header"}

@@ -19,14 +19,14 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from notifyd.claimed import Claimed, Pick, Want
-from notifyd.janitor import Janitor
 from notifyd.mail.compose import Stamp
-from notifyd.processor import transitions
-from notifyd.processor.outcomes import Try
-from notifyd.smtp.faults import Fate, Verdict
+from notifyd.model.claimed import Claimed, Pick, Want
+from notifyd.policy import transitions
+from notifyd.policy.outcomes import Try
+from notifyd.policy.replies import Fate, Verdict
 from notifyd.store import leases, states
 from notifyd.store.claims import Claims
+from notifyd.workers.janitor import Janitor
 
 EVERYONE = ["ana@example.com", "bo@example.com"]
 picks = st.integers(0, 5)

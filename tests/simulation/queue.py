@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from notifyd.claimed import Claimed, Pick
-from notifyd.rows import Row, Status
+from notifyd.model.claimed import Claimed, Pick
+from notifyd.model.rows import Row, Status
 
 
 @dataclass

@@ -4,7 +4,7 @@ import math
 from collections import deque
 from dataclasses import dataclass, field
 
-from notifyd.smtp.faults import Reply, Stage
+from notifyd.policy.replies import Reply, Stage
 
 DROP = Reply(0, "the relay closed the connection")
 

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from notifyd.processor.controls import Inquiry
-from notifyd.rows import Status
-from notifyd.smtp.faults import Stage
+from notifyd.model.rows import Status
+from notifyd.policy.controls import Inquiry
+from notifyd.policy.replies import Stage
 from tests.simulation.relays import DROP, ConnectionCap, Dislike, Limit, ModelRelay, Refusal, reply
 from tests.simulation.world import World
 
@@ -146,7 +146,7 @@ def test_a_seed_replays_exactly(scenario):
 
 
 def test_without_the_control_question_the_rules_break(monkeypatch):
-    monkeypatch.setattr("notifyd.processor.controls.Controls.choose", lambda *_: [])
+    monkeypatch.setattr("notifyd.policy.controls.Controls.choose", lambda *_: [])
     with pytest.raises(AssertionError):
         trouble_with_recipients(0)
 

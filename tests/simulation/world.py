@@ -11,14 +11,14 @@ from datetime import UTC, datetime
 
 from notifyd.config.settings import Settings
 from notifyd.mail.compose import Stamp
-from notifyd.processor import transitions
-from notifyd.processor.actions import Announce, Check, Record, Send, WakeRun
-from notifyd.processor.blame import Transaction
-from notifyd.processor.controls import Inquiry, needs_control
-from notifyd.processor.dispatcher import Dispatcher, Unreachable
-from notifyd.processor.outcomes import Defer
-from notifyd.rows import Status
-from notifyd.smtp.faults import Fate, Reply, Stage, Verdict, verdict
+from notifyd.model.rows import Status
+from notifyd.policy import transitions
+from notifyd.policy.actions import Announce, Check, Record, Send, WakeRun
+from notifyd.policy.blame import Transaction
+from notifyd.policy.controls import Inquiry, needs_control
+from notifyd.policy.dispatcher import Dispatcher, Unreachable
+from notifyd.policy.outcomes import Defer
+from notifyd.policy.replies import Fate, Reply, Stage, Verdict, verdict
 from tests.simulation.queue import ModelQueue
 
 STATEMENT = 0.002

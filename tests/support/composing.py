@@ -3,9 +3,9 @@ import email.policy
 import json
 from datetime import UTC, datetime
 
-from notifyd.addresses import parse_one
 from notifyd.mail.compose import Composer
 from notifyd.mail.content import Content
+from notifyd.model.addresses import parse_one
 
 
 def compose(recipient="ana@example.com", *, settings=None, options=None, **columns):

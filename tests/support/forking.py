@@ -11,7 +11,7 @@ import threading
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    [__name__, "notifyd.cli", "notifyd.daemon.main", "notifyd.daemon.endpoint", "notifyd.store.search"]
+    [__name__, "notifyd.cli", "notifyd.daemon.main", "notifyd.daemon.endpoint", "notifyd.admin.search"]
 )
 # Starting one process polls the others, and only one reader gets an exit code.
 _LOCK = threading.Lock()

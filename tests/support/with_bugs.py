@@ -6,9 +6,9 @@ The subjects "end the sender" and "end the writer" make that thread die.
 import sys
 import threading
 
-from notifyd import pulse
 from notifyd.cli import main
 from notifyd.mail.compose import Composer
+from notifyd.runtime import pulse
 from notifyd.store import states
 
 compose = Composer.compose

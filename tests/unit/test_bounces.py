@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from notifyd.feedback.reading import MAX_BYTES, MAX_REPORTS, Report, read_reports
-from notifyd.smtp.causes import enhanced_code, is_bad_address
+from notifyd.feedback.bounces import MAX_BYTES, MAX_REPORTS, Report, read_reports
+from notifyd.policy.bad_addresses import enhanced_code, is_bad_address
 
 CAUSES = """
 bad   -      550 5.1.1 No such user

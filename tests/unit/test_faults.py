@@ -1,6 +1,6 @@
 import pytest
 
-from notifyd.smtp.faults import Fate, Reply, Stage, judge
+from notifyd.policy.replies import Fate, Reply, Stage, judge
 
 TABLE = """
 CONNECT relay      554 5.7.1 No service

@@ -11,9 +11,9 @@ import time
 import pytest
 
 from notifyd import InvalidMail
-from notifyd.producer import checked_values
-from notifyd.smtp.faults import Reply, Stage, verdict
-from notifyd.text import excerpt
+from notifyd.client.producer import checked_values
+from notifyd.model.text import excerpt
+from notifyd.policy.replies import Reply, Stage, verdict
 from tests.support.composing import compose
 
 PIECES = [*' \t"\\,;:<>()@.=?%&ü', "a", "\n", "\r", "\n ", '\\"', "=?", "cid:", "a@b.c", "\nBcc: a", "\nTo: ü", "--b\n"]

@@ -4,7 +4,7 @@ from base64 import b64encode
 import pytest
 
 from notifyd import InvalidMail
-from notifyd.addresses import parse_one
+from notifyd.model.addresses import parse_one
 from tests.support import cases
 from tests.support.composing import compose, parsed
 

@@ -7,7 +7,7 @@ from base64 import b64encode
 import pytest
 
 from notifyd import InvalidMail
-from notifyd.producer import checked_values
+from notifyd.client.producer import checked_values
 from tests.support.composing import compose, parsed
 
 SIGNED = (

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from notifyd.demo.daemon import EXAMPLE_TEMPLATES
+from notifyd.demo.process import EXAMPLE_TEMPLATES
 from notifyd.mail.content import Content, InvalidMail, RenderingFailed
 from notifyd.templates.checking import trials
 from notifyd.templates.rendering import Templates

@@ -1,0 +1,1 @@
+"""What people ask and do, for both the commands and the pages: search, stories, retry, cancel and erase."""

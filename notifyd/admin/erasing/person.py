@@ -1,0 +1,135 @@
+"""Recognising one person in a row, however the address is written, and taking them out of it. Pure."""
+
+import contextlib
+import itertools
+import re
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import quote
+
+from notifyd.mail import headers
+from notifyd.mail.content import InvalidMail
+from notifyd.mail.raw import RawMessage
+from notifyd.model.addresses import AddressError, Mailbox, parse_what_can_be, spellings
+from notifyd.model.columns import PURGED
+from notifyd.model.rows import Standing
+
+Columns = dict[str, Any]
+
+ERASED = "(erased)"
+RECIPIENT_COLUMNS = ("recipient", "cc", "bcc")
+ADDRESS_COLUMNS = (*RECIPIENT_COLUMNS, "reply_to", "sender", "return_path")
+CONTENT_COLUMNS = (*PURGED, "subject", "headers", "metadata", "digest_key")
+OTHER_TEXTS = ("message_id", "template", "category", "locale", "route")
+
+_ADDRESS_HEADERS = ("To", "Cc", "Bcc", "Reply-To", "From", "Sender", "Return-Path")
+_CODES = re.compile(r"[245]\d\d(?:[ -][245]\.\d{1,3}\.\d{1,3})?")
+_SHORTEST_NAME = 3
+
+
+class Person:
+    def __init__(self, address: str) -> None:
+        """The address is as it goes on the wire."""
+        self.address = address
+        forms = {form for each in spellings(address) for form in (each, quote(each), quote(each, safe="@"))}
+        self._address_pattern = "|".join(map(re.escape, sorted(forms, key=len, reverse=True)))
+        # Not within joana@example.com or ana@example.com.au.
+        self._whole = re.compile(rf"(?<![\w.+-])(?:{self._address_pattern})(?![\w-]|\.\w)", re.IGNORECASE)
+
+    def is_in(self, text: str | None) -> bool:
+        """For an address column. An entry that is no address, as a rejected row has, may still name the person."""
+        mailboxes, unusable = _parsed(text)
+        if unusable:
+            return bool(self._whole.search(text or "")) or any(map(self._is, mailboxes))
+        return any(map(self._is, mailboxes))
+
+    def is_recipient_of(self, row: Columns) -> bool:
+        return any(map(self.is_in, [*(row[name] for name in RECIPIENT_COLUMNS), *row["recipient_status"]]))
+
+    def others_in(self, row: Columns) -> list[str]:
+        found = (each for name in RECIPIENT_COLUMNS for each in _parsed(row[name])[0])
+        return [each.address for each in found if not self._is(each)]
+
+    def taken_out_of(self, row: Columns) -> Columns:
+        """The columns to change, other than the content."""
+        changed: Columns = {name: self._without(row[name]) for name in ADDRESS_COLUMNS if self.is_in(row[name])}
+        changed |= {name: self.redacted(row[name]) for name in OTHER_TEXTS}
+        if self._is_in_key(row):  # any other key must go on stopping a second mail
+            changed["idempotency_key"] = None
+        return changed | self._history_without(row)
+
+    def out_of_headers(self, data: bytes) -> bytes:
+        """For a raw message that keeps its content."""
+        with contextlib.suppress(InvalidMail):
+            message, kept = RawMessage(data, ascii_only=False), ""
+            for name in _ADDRESS_HEADERS:
+                if self.is_in(text := message.get(name)):
+                    message.remove(name)
+                    if others := self._without(text or ""):
+                        kept += headers.encoded(name, others, ascii_only=False)
+            return kept.encode() + message.as_bytes()
+        return data
+
+    def redacted(self, text: str | None) -> str | None:
+        return text and self._whole.sub(ERASED, text)
+
+    def _is(self, mailbox: Mailbox) -> bool:
+        return mailbox.address.lower().replace('"', "") == self.address.lower().replace('"', "")
+
+    def _without(self, text: str) -> str | None:
+        """Entries that are no address go too, as one may be a half of the person's name."""
+        others = [each for each in _parsed(text)[0] if not self._is(each)]
+        return ", ".join(map(_written, others)) or None
+
+    def _is_in_key(self, row: Columns) -> bool:
+        """A key such as welcome-ana@example.com has no gap before the address, but one may be joana@example.com's."""
+        key = (row["idempotency_key"] or "").lower()
+        for other in self.others_in(row):
+            key = key.replace(other.lower(), " ") if len(other) >= len(self.address) else key
+        return bool(re.search(self._address_pattern, key, re.IGNORECASE))
+
+    def _history_without(self, row: Columns) -> Columns:
+        people = [each for name in ADDRESS_COLUMNS for each in _parsed(row[name])[0] if self._is(each)]
+        names = [rf"\b{re.escape(each.name)}\b" for each in people if len(each.name) >= _SHORTEST_NAME]
+        mention = re.compile("|".join([self._whole.pattern, *names]), re.IGNORECASE)
+        is_alone = self.is_recipient_of(row) and not self.others_in(row)
+
+        def reply(text: Any, *, is_own: bool) -> Any:
+            """A relay may name somebody in any way, so of a reply about this person only the codes stay."""
+            if not isinstance(text, str):
+                return text
+            if not is_own:
+                return mention.sub(ERASED, text)
+            return f"{codes[0]} {ERASED}" if (codes := _CODES.search(text)) else ERASED
+
+        standings = {}
+        labels = (label for n in itertools.count(1) if (label := f"(erased {n})") not in row["recipient_status"])
+        for address, standing in row["recipient_status"].items():
+            is_own = self.is_in(address)
+            told = {"reply": reply(standing["reply"], is_own=is_own)} if "reply" in standing else {}
+            standings[next(labels) if is_own else address] = (_ended(standing) if is_own else standing) | told
+        tries = [each for each in row["attempts"] if isinstance(each, dict)]
+        return {
+            "recipient_status": standings,
+            "attempts": [each | {"reply": reply(each.get("reply"), is_own=is_alone)} for each in tries],
+            "last_error": reply(row["last_error"], is_own=is_alone),
+        }
+
+
+def _parsed(text: str | None) -> tuple[list[Mailbox], Mapping[str, str]]:
+    try:
+        return parse_what_can_be(text or "")
+    except AddressError as error:
+        return [], {"": str(error)}
+
+
+def _written(mailbox: Mailbox) -> str:
+    name = re.sub(r'(["\\])', r"\\\1", mailbox.name)
+    return f'"{name}" <{mailbox.address}>' if name else mailbox.address
+
+
+def _ended(standing: Standing) -> Standing:
+    """Nothing more is owed to somebody who has been erased."""
+    if standing["status"] not in ("pending", "deferred", "uncertain"):
+        return standing
+    return {"status": "rejected", "may_have_it": True} if standing.get("may_have_it") else {"status": "skipped"}

@@ -1,0 +1,83 @@
+"""The statements behind `notifyd erase`. Like all others, a write compares the row's version."""
+
+import json
+from collections.abc import Iterator
+
+from notifyd.admin.erasing.person import ADDRESS_COLUMNS, OTHER_TEXTS, Columns, Person
+from notifyd.store.database import Database
+from notifyd.store.fragments import UNLESS_LOCKED
+
+_JSON = ("attempts", "recipient_status")
+_HEAD = ", ".join((*ADDRESS_COLUMNS, *OTHER_TEXTS, "idempotency_key", "last_error", "attempts", "recipient_status"))
+_WRITTEN = f'lower(concat({", ".join(ADDRESS_COLUMNS)}, recipient_status) COLLATE "C")'
+
+# No index knows every spelling, so this reads both tables, and keeps what can't be ruled out cheaply.
+_CANDIDATES = f"""
+    SELECT id, {", ".join(ADDRESS_COLUMNS)}, recipient_status FROM notifyd.messages
+    WHERE id > %(after)s AND (
+        concat({", ".join(ADDRESS_COLUMNS)}) ~ '%%|[^[:ascii:]][^\\s<,;]*@|@[^\\s>,;]*[^[:ascii:]]'
+        OR strpos({_WRITTEN}, %(local_part)s) > 0 AND strpos({_WRITTEN}, %(domain)s) > 0
+    )
+    ORDER BY id LIMIT 500
+"""
+_READ = f"""
+    SELECT 'queue' AS table, xmin::text AS version, status, hand_over IS NOT NULL AS is_handed_over, {_HEAD}
+    FROM notifyd.queue WHERE id = %(id)s
+    UNION ALL
+    SELECT 'audit', xmin::text, status, false, {_HEAD} FROM notifyd.audit WHERE id = %(id)s
+"""
+_ERASE_FEEDBACK = "UPDATE notifyd.feedback SET address = NULL, detail = NULL WHERE id = %(id)s"
+# The tables in which a relay's or PostgreSQL's words are kept, with their keys.
+_QUOTES = (("feedback", "id", "detail"), ("outages", "relay", "reason"), ("refusals", "row_id", "error"))
+
+
+def candidates(database: Database, person: Person) -> Iterator[Columns]:
+    """In the order of their ids, so rows that are added meanwhile, such as a digest, come too."""
+    local_part, _, domain = person.address.lower().rpartition("@")
+    values = {"local_part": local_part.strip('"'), "domain": domain, "after": -(2**63)}
+    while batch := database.execute(_CANDIDATES, values, slow=True):
+        yield from batch
+        values["after"] = batch[-1]["id"]
+
+
+def read(database: Database, row_id: int) -> Columns | None:
+    return next(iter(database.execute(_READ, {"id": row_id})), None)
+
+
+def read_raw(database: Database, row_id: int) -> bytes | None:
+    raw: bytes | None = database.value("SELECT raw FROM notifyd.messages WHERE id = %(id)s", {"id": row_id}, slow=True)
+    return raw
+
+
+def write(database: Database, row_id: int, row: Columns, changed: Columns, *, is_purged: bool) -> bool:
+    """False if the row has changed, or is locked. A daemon that had claimed it can no longer send or record it."""
+    table, values = row["table"], dict(changed)
+    values |= {name: json.dumps(changed[name]) for name in _JSON}
+    assignments = [f"{name} = %({name})s{'::jsonb' if name in _JSON else ''}" for name in changed]
+    if table == "queue":
+        assignments.append("claim = NULL")
+    elif is_purged:
+        assignments.append("purged_at = coalesce(purged_at, now())")
+    statement = f"""
+        UPDATE notifyd.{table} SET {", ".join(assignments)}
+        WHERE id = (SELECT id FROM notifyd.{table} WHERE id = %(id)s {UNLESS_LOCKED})
+            AND xmin::text = %(version)s
+        RETURNING id
+    """
+    return bool(database.execute(statement, values | {"id": row_id, "version": row["version"]}, slow=True))
+
+
+def erase_feedback(database: Database, person: Person, row_id: int) -> None:
+    for found in database.execute("SELECT id, address FROM notifyd.feedback WHERE row_id = %(id)s", {"id": row_id}):
+        if person.is_in(found["address"]):
+            database.execute(_ERASE_FEEDBACK, {"id": found["id"]})
+
+
+def erase_quotes(database: Database, person: Person) -> None:
+    for table, key, column in _QUOTES:
+        mentions = (
+            f"SELECT {key} AS key, {column} AS text FROM notifyd.{table} WHERE strpos(lower({column}), %(part)s) > 0"
+        )
+        for found in database.execute(mentions, {"part": person.address.lower()}, slow=True):
+            change = f"UPDATE notifyd.{table} SET {column} = %(text)s WHERE {key} = %(key)s"
+            database.execute(change, {"key": found["key"], "text": person.redacted(found["text"])})

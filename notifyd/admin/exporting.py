@@ -1,0 +1,65 @@
+"""A row's mail as it was or would be sent, and as its reader sees it."""
+
+import contextlib
+from datetime import UTC, datetime
+from email.utils import format_datetime
+
+from notifyd.admin import stored_rows
+from notifyd.admin.reports import Report
+from notifyd.config.settings import CommonSettings
+from notifyd.delivery.building import Builder
+from notifyd.mail import content as columns
+from notifyd.mail.compose import Stamp
+from notifyd.mail.content import Content, InvalidMail, RenderingFailed
+from notifyd.mail.reading import Reading, read
+from notifyd.store.database import Database
+
+
+class NoMail(Exception):
+    """The text says why the row gives none."""
+
+
+def export(database: Database, settings: CommonSettings, row_id: int) -> bytes:
+    """Built again from the row, and not signed. For a merged row it is the digest."""
+    row, content, builder = _load(database, settings, row_id)
+    try:
+        draft = builder.draft(row["id"], content, was_tried=bool(row["message_id"]))
+        return builder.build(draft, now=datetime.now(UTC), stamp=_stamp(row), is_retry=row["is_retry"]).data
+    except (InvalidMail, RenderingFailed) as error:
+        raise NoMail(f"row {row['id']} gives no mail: {error}") from None
+
+
+def reading(database: Database, settings: CommonSettings, row_id: int) -> Reading:
+    """This also shows what there is of a mail that can't be sent."""
+    row, content, builder = _load(database, settings, row_id)
+    try:
+        if content.raw is not None:
+            return read(content.raw)
+        if content.template:
+            content = builder.draft(row["id"], content, was_tried=bool(row["message_id"])).content
+    except (InvalidMail, RenderingFailed) as error:
+        raise NoMail(f"row {row['id']} gives no mail: {error}") from None
+    attachments = []
+    with contextlib.suppress(InvalidMail):  # which the row's last_error tells
+        attachments = columns.attachments(content.attachments)
+    return Reading([], content.body_text, content.body_html, attachments)
+
+
+def _load(database: Database, settings: CommonSettings, row_id: int) -> tuple[Report, Content, Builder]:
+    if not (row := stored_rows.content(database, row_id)):
+        raise NoMail(f"no row has the id {row_id}")
+    if row["merged_into"] not in (None, row_id) and not (row := stored_rows.content(database, row["merged_into"])):
+        raise NoMail(f"row {row_id} was merged into a digest, which has been deleted")
+    if row["is_purged"]:
+        raise NoMail(f"the content of row {row['id']} was removed, by janitor.body_retention or by erase")
+    route = settings.all_routes.get(row["route"])
+    relays = [each for each in settings.relays if each.name == row["relay"]] or (route.relays if route else [])
+    content = Content(**{name: row[name] for name in Content._fields})
+    return row, content, Builder(settings, database, relays[0].headers if relays else {})
+
+
+def _stamp(row: Report) -> Stamp | None:
+    if not row["message_id"]:
+        return None
+    # The first release didn't archive the Date header.
+    return Stamp(row["message_id"], row["date_header"] or format_datetime(datetime.fromtimestamp(row["sent"], UTC)))

@@ -1,0 +1,44 @@
+"""What holds up a route's mail: a pause, no daemon for it, an outage, or an account limit."""
+
+from notifyd.admin import reports
+from notifyd.admin.reports import Report
+from notifyd.config.settings import CommonSettings
+from notifyd.store import routes
+from notifyd.store.database import Database
+from notifyd.store.limits import Account
+
+
+class Holdups:
+    """As they were when this was made."""
+
+    def __init__(self, database: Database, settings: CommonSettings) -> None:
+        self._database = database
+        self._routes = settings.all_routes
+        self.served = routes.served(database)
+        self.pauses = routes.pauses(database)
+        # While mail waits, a daemon tries a dead relay once an interval. An older note may be out of date.
+        seen_within = 3 * settings.processor.interval + 2 * max((each.timeout for each in settings.relays), default=30)
+        self.outages = [each for each in reports.outages(database, seen_within=seen_within) if self._is_in_use(each)]
+
+    def of(self, route: str) -> Report:
+        pauses = [self.pauses[name] for name in (route, routes.EVERY_ROUTE) if name in self.pauses]
+        outages = [each for each in self.outages if each["route"] == route]
+        return {
+            "paused_since": min(pauses, default=None),
+            # With no daemon running, as under cron, the settings at hand are the best guess.
+            "has_daemon": route in (self.served or self._routes or [route]),
+            "relays_down": outages,
+            "limit_reached": self._limit_reached(route, down={each["relay"] for each in outages}),
+        }
+
+    def _limit_reached(self, route: str, down: set[str]) -> Report | None:
+        relays = self._routes[route].relays if route in self._routes else []
+        relay = next((each for each in relays if each.name not in down), None)
+        if relay and relay.limits and (reached := Account(self._database, relay.name, relay.limits).limit_reached()):
+            return {"relay": relay.name, "limit": str(reached[0]), "until": reached[1]}
+        return None
+
+    def _is_in_use(self, outage: Report) -> bool:
+        if route := self._routes.get(outage["route"]):
+            return outage["relay"] in [relay.name for relay in route.relays]
+        return outage["route"] in self.served or not self._routes

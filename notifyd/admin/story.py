@@ -1,0 +1,140 @@
+"""One row's story, for `show` and for its page."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from notifyd.admin import stored_rows
+from notifyd.admin.holdups import Holdups
+from notifyd.admin.reports import Report
+from notifyd.admin.wording import feedback_in_words, holdups_in_words, moment, refusal_in_words
+from notifyd.config.settings import CommonSettings
+from notifyd.mail.content import Content, InvalidMail, recipients
+from notifyd.store import refusals, suppressions
+from notifyd.store.database import Database
+
+_TEXTS = (*stored_rows.HEAD_COLUMNS, "route", "message_id", "idempotency_key", "last_error")
+_TIMES = ("created_at", "send_after", "expires_at", "handed_over_at", "finished_at", "archived_at", "purged_at")
+_NUMBERS = ("priority", "uncertain_attempts", "retry_of", "retried_as", "merged_into")
+_TRIES = {
+    "sent": "Accepted by {}",
+    "deferred": "Put off by {}",
+    "rejected": "Refused by {}",
+    "uncertain": "Handed to {}, which may or may not have taken it",
+}
+_ENDINGS = {
+    "partial": "Ended: only some of its recipients got it",
+    "rejected": "Rejected",
+    "expired": "Given up, unsent",
+    "uncertain": "Given up, though it may have been sent",
+    "cancelled": "Cancelled",
+    "duplicate": "Not sent, as a duplicate",
+    "suppressed": "Not sent, as it is suppressed",
+}
+
+
+def story(database: Database, settings: CommonSettings, row_id: int) -> Report | None:
+    if not (found := stored_rows.story(database, row_id)):
+        return None
+    found["refused"] = next(map(refusal_in_words, refusals.current(database, row_id)), None)
+    if waiting := found["waiting"]:
+        reason = found["refused"] or _why(found, Holdups(database, settings).of(found["route"]))
+        found["waiting"] = {"reason": reason, "until": waiting["until"]}
+    add_feedback(database, [found])
+    found["suppressions"] = []
+    with contextlib.suppress(InvalidMail):
+        people = recipients(Content(found["recipient"], found["cc"], found["bcc"]))
+        found["suppressions"] = suppressions.of_any(database, people.addresses())
+    found["events"] = list(_events(found))
+    return found
+
+
+def add_feedback(database: Database, rows: list[Report]) -> None:
+    by_id: dict[int, list[Report]] = {row["id"]: row.setdefault("feedback", []) for row in rows}
+    for each in suppressions.feedback_on(database, list(by_id)):
+        by_id[each.pop("row_id")].append(each)
+
+
+def facts(row: Report) -> list[tuple[str, object]]:
+    """The columns that have a value, and none that may hold a secret."""
+    found = [("id", row["id"]), ("status", row["status"])]
+    found.append(("retries_left", row["retries_left"]) if row["waiting"] else ("refused", row["refused"]))
+    found += [(name, row[name]) for name in _TEXTS]
+    found += [(name, moment(row[name])) for name in _TIMES]
+    found += [(name, row[name]) for name in _NUMBERS]
+    found.append(("metadata", row["metadata"] and json.dumps(row["metadata"], ensure_ascii=False)))
+    return [(name, value) for name, value in found if value]
+
+
+def standings(row: Report) -> list[tuple[str, str, str | None]]:
+    return [
+        (address, f"{each['status']}, may have it" if each.get("may_have_it") else each["status"], each.get("reply"))
+        for address, each in row["recipient_status"].items()
+    ]
+
+
+def _events(row: Report) -> Iterator[Report]:
+    """Each has a time, a kind, its words, and the other rows that the words end in."""
+
+    def event(at: str | None, kind: str, text: str, detail: Any = None, rows: list[int] | None = None) -> Report:
+        return {
+            "at": at,
+            "when": moment(at),
+            "kind": kind,
+            "text": f"{text}: {detail}" if detail else text,
+            "rows": rows or [],
+        }
+
+    if merged := row["merged_rows"]:
+        which = "of them, the first are" if row["merged_count"] > len(merged) else "they are"
+        yield event(
+            row["created_at"], "queued", f"Queued as a digest of {row['merged_count']:,} rows; {which}", None, merged
+        )
+    elif row["retry_of"]:
+        yield event(row["created_at"], "queued", "Queued as a retry of row", None, [row["retry_of"]])
+    else:
+        yield event(row["created_at"], "queued", "Queued")
+    tries = [each for each in row["attempts"] if isinstance(each, dict)]
+    for each in tries:
+        words = _TRIES.get(str(each.get("outcome")), "Tried with {}").format(each.get("relay"))
+        yield event(each.get("at"), str(each.get("outcome")), words, each.get("reply"))
+    if row["merged_into"]:
+        yield event(row["finished_at"], "merged", "Merged into a digest, which is row", None, [row["merged_into"]])
+    elif ending := _ENDINGS.get(row["status"]):
+        is_told = row["status"] == "cancelled" or (tries and tries[-1].get("reply") == row["last_error"])
+        yield event(row["finished_at"], row["status"], ending, None if is_told else row["last_error"])
+    elif row["status"] == "done" and not tries:
+        yield event(row["finished_at"], "done", "Marked as done, with no try on record")
+    for each in row["feedback"]:
+        yield event(each["created_at"], each["kind"], feedback_in_words(each))
+    if row["retried_as"]:
+        yield event(None, "queued", "Queued again as row", None, [row["retried_as"]])
+    if row["purged_at"]:
+        yield event(row["purged_at"], "purged", "Its content was removed")
+    if row["waiting"]:
+        yield event(None, "waiting", "Waiting", row["waiting"]["reason"])
+
+
+def _why(row: Report, holdups: Report) -> str:
+    state = row["waiting"]
+    until = moment(state["until"])
+    if state["claimed"] and not state["lease_ends_at"]:
+        return "the daemon that claimed it has gone; the next one to run takes it over"
+    if state["handed_over"]:
+        return "handed over, and the relay has yet to answer"
+    if state["claimed"]:
+        return "a daemon is sending it now"
+    if state["overdue"] or not row["retries_left"]:
+        return "it is out of time or tries, and the janitor will end it"
+    reasons = list(holdups_in_words(row["route"], holdups).values())
+    if state["collecting"] and not state["due"]:
+        own = f"it waits for a digest, which goes when its first row is due, and by {until}"
+    elif state["scheduled"]:
+        own = f"scheduled by send_after, until {until}"
+    elif not state["due"]:
+        own = f"the last try failed, and the next is at {until}"
+    else:
+        own = f"due since {until}"
+        reasons = reasons or ["if that is long ago, there is a backlog or no daemon is running"]
+    return "; ".join([own, *reasons])

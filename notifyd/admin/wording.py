@@ -1,0 +1,53 @@
+"""The words that the commands and the pages share."""
+
+import re
+
+from notifyd.admin.reports import Report
+
+_FEEDBACK = {"bounced": "Bounced for {}", "delayed": "Delayed for {}", "complained": "{} complained of it as spam"}
+
+
+def moment(time: str | None) -> str:
+    """An ISO time, to the second."""
+    return re.sub(r"\.\d+", "", str(time or "")).replace("T", " ", 1)
+
+
+def span(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def holdups_in_words(route: str, holdups: Report) -> dict[str, str]:
+    """By kind, the most decisive first."""
+    words = {}
+    if since := holdups["paused_since"]:
+        words["paused"] = f"the route {route} is paused since {moment(since)}"
+    if not holdups["has_daemon"]:
+        words["no daemon"] = f"no daemon has the route {route}"
+    if reached := holdups["limit_reached"]:
+        limit = f"its limit of {reached['limit']}"
+        words["limit reached"] = f"relay {reached['relay']} has reached {limit}, until {moment(reached['until'])}"
+    if outages := holdups["relays_down"]:
+        words["relay down"] = "; ".join(
+            f"relay {each['relay']} is down since {moment(each['since'])}: {each['reason']}" for each in outages
+        )
+    return words
+
+
+def refusal_in_words(refusal: Report) -> str:
+    return f"it can't be {refusal['step']}: {refusal['error']}"
+
+
+def feedback_in_words(feedback: Report) -> str:
+    words = _FEEDBACK.get(feedback["kind"], "{} unsubscribed").format(feedback["address"] or "an erased address")
+    words += ", which is a bad address" if feedback["bad_address"] else ""
+    return f"{words}: {detail}" if (detail := feedback["detail"] or feedback["status"]) else words
+
+
+def suppression_in_words(suppression: Report) -> str:
+    from notifyd.suppression.rules import in_words
+
+    since = f", since {moment(suppression['created_at'])}" if "created_at" in suppression else ""
+    return f"{suppression['address']} {in_words(suppression)}{since}"

@@ -1,0 +1,125 @@
+"""status and list."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from notifyd.admin import reports
+from notifyd.admin.filters import Filter
+from notifyd.admin.queue_state import queue_state
+from notifyd.admin.story import add_feedback
+from notifyd.admin.wording import feedback_in_words, holdups_in_words, moment, span, suppression_in_words
+from notifyd.cli import output
+from notifyd.cli.common import ConfigOption, Failure, JsonOption, duration, open_database
+from notifyd.cli.filter_options import takes_filter
+from notifyd.config.values import DEFAULT_ROUTE
+from notifyd.mail.content import Content, InvalidMail, recipients
+from notifyd.model.addresses import whole_address
+from notifyd.model.text import excerpt
+from notifyd.store import suppressions
+
+_WIDE = 190
+_TEXT_WIDTH = 60
+
+
+def status(
+    max_delay: Annotated[
+        float | None,
+        typer.Option(parser=duration, metavar="DURATION", help="Exit 1 if a row has been due for longer, such as 15m."),
+    ] = None,
+    config: ConfigOption = None,
+    json: JsonOption = False,
+) -> None:
+    """The queue now, and the last day's outcomes and errors."""
+    settings, database = open_database(config)
+    report = queue_state(database, settings) | reports.last_day(database)
+    report["feedback"] = suppressions.feedback_of_last_day(database)
+    if json:
+        output.as_json(report)
+    else:
+        _print_status(report)
+    age = report["oldest_due_age_s"] or 0
+    if max_delay is not None and age > max_delay:
+        raise Failure(f"a row has been due for {span(age)}, and --max-delay is {span(max_delay)}")
+
+
+@takes_filter
+def list_rows(
+    wanted: Filter,
+    limit: Annotated[int, typer.Option(min=1, max=1_000_000, metavar="N", help="At most this many rows.")] = 50,
+    config: ConfigOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Rows of the queue and the audit table, newest first."""
+    from notifyd.admin import search  # SQLAlchemy is slow to import
+
+    _, database = open_database(config)
+    rows = search.newest(database, wanted, limit)
+    add_feedback(database, rows)
+    if json:
+        output.as_json(rows)
+        return
+    if not rows:
+        output.line("No rows match.")
+    elif (width := output.terminal_width()) and width < _WIDE:
+        header = ["id", "status", "created", "recipient", "trouble, or subject"]
+        output.table(map(_narrow_cells, rows), header, one_line_each=True)
+    else:
+        header = ["id", "status", "created", "recipient", "subject", "last error"]
+        output.table(map(_cells, rows), header, one_line_each=True)
+    if address := whole_address(wanted.recipient):
+        output.lines(f"{suppression_in_words(each)}." for each in suppressions.of_any(database, [address]))
+
+
+def _cells(row: reports.Report) -> list[object]:
+    texts = [excerpt(row[name] or "", _TEXT_WIDTH) for name in ("recipient", "subject")]
+    return [row["id"], row["status"], moment(row["created_at"]), *texts, excerpt(_trouble(row) or "", 200)]
+
+
+def _narrow_cells(row: reports.Report) -> list[object]:
+    """With no year, and no names."""
+    try:
+        first, *others = recipients(Content(row["recipient"])).addresses()
+        who = f"{first} +{len(others)}" if others else first
+    except InvalidMail:
+        who = row["recipient"] or ""
+    came_back = "; ".join(f"{each['kind']} {each['status'] or ''}".strip() for each in row["feedback"])
+    said = came_back or row["last_error"] or row["subject"] or row["template"] or ""
+    return [row["id"], row["status"], moment(row["created_at"])[5:16], excerpt(who, 36), excerpt(said)]
+
+
+def _trouble(row: reports.Report) -> str | None:
+    return "; ".join(filter(None, [*map(feedback_in_words, row["feedback"]), row["last_error"]]))
+
+
+def _print_status(report: reports.Report) -> None:
+    outcomes = ", ".join(f"{count} {status}" for status, count in report["outcomes"].items())
+    routes = report["routes"]
+    lines: list[Sequence[object]] = [
+        ["due", report["due"]],
+        ["waiting", report["waiting"]],
+        ["in flight", report["in_flight"]],
+        ["oldest due", _age(report)],
+        ["last day", outcomes or "nothing finished"],
+    ]
+    if came_back := report["feedback"]:
+        lines.append(["came back", ", ".join(f"{count} {kind}" for kind, count in came_back.items())])
+    for name, route in routes.items():
+        lines += holdups_in_words(name, route).items()
+    for slow in report["relays_slow"]:
+        lines.append(["relay slow", f"{slow['relay']}: {slow['dots']} unanswered, for up to {span(slow['oldest_s'])}"])
+    output.table(lines)
+    if list(routes) != [DEFAULT_ROUTE] or report["paused"]:
+        output.line()
+        output.table(
+            [[name, *(route[state] for state in reports.QUEUE_STATES), _age(route)] for name, route in routes.items()],
+            header=["route", "due", "waiting", "in flight", "paused", "oldest due"],
+        )
+    if report["errors"]:
+        output.line()
+        output.table([[each["count"], each["error"]] for each in report["errors"]], header=["rows", "commonest errors"])
+
+
+def _age(figures: reports.Report) -> str:
+    return "none" if figures["oldest_due_age_s"] is None else span(figures["oldest_due_age_s"])

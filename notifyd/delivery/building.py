@@ -1,0 +1,107 @@
+"""From a row's columns to its mail, with the optional steps: a template, the unsubscribe link, and DKIM."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from datetime import datetime
+from typing import TYPE_CHECKING, NamedTuple
+
+from notifyd.config.settings import DEFAULT_MAX_SIZE, CommonSettings, DkimSettings
+from notifyd.mail import content as columns
+from notifyd.mail.compose import Composer, Mail, Stamp
+from notifyd.mail.content import Content, RenderingFailed
+from notifyd.model.addresses import Mailbox
+from notifyd.store.database import Database
+
+if TYPE_CHECKING:
+    from notifyd.suppression.links import LinkTokens
+    from notifyd.templates.rendering import Templates
+
+_UNKNOWN_SENDER = Mailbox("", "unknown@example.invalid")
+
+
+class Draft(NamedTuple):
+    content: Content
+    """With the rendering in it."""
+    rendering: dict[str, str] | None
+    unsubscribe_url: str | None
+
+
+class Builder:
+    """For one relay. Raises InvalidMail, RenderingFailed and DatabaseError."""
+
+    def __init__(self, settings: CommonSettings, database: Database, headers: Mapping[str, str]) -> None:
+        self._settings = settings
+        self._database = database
+        mail = settings.mail
+        self.composer = Composer(
+            sender=mail.sender if mail else _UNKNOWN_SENDER,
+            max_size=mail.max_size if mail else DEFAULT_MAX_SIZE,
+            return_path=mail.return_path if mail else None,
+            redirect_to=mail.redirect_to if mail else None,
+            headers=headers,
+            skips_bad_recipients=True,
+            signer=_signer(settings.dkim) if settings.dkim else None,
+        )
+
+    def draft(self, row_id: int, content: Content, *, was_tried: bool) -> Draft:
+        url = self._unsubscribe_url(row_id, content)
+        # A try stores its rendering, and later tries send that.
+        is_rendered = was_tried and not (content.body_text is None and content.body_html is None)
+        if is_rendered or content.raw is not None or not (content.template or "").strip():
+            return Draft(content, None, url)
+        # A row with several recipients has no link, and the same template must still work for it.
+        supplied = {"unsubscribe_url": url} if self._settings.unsubscribe.url and content.category else {}
+        rendering = self._templates.render(content, supplied)
+        return Draft(Content._make((content._asdict() | rendering).values()), rendering, url)
+
+    def build(
+        self,
+        draft: Draft,
+        *,
+        now: datetime,
+        stamp: Stamp | None,
+        is_retry: bool,
+        unique: str | None = None,
+        ascii_only: bool = False,
+    ) -> Mail:
+        mail = self.composer.compose(
+            draft.content,
+            now=now,
+            stamp=stamp,
+            unique=unique,
+            is_retry=is_retry,
+            ascii_only=ascii_only,
+            unsubscribe_url=draft.unsubscribe_url,
+        )
+        return replace(mail, stamp=mail.stamp._replace(rendering=draft.rendering)) if draft.rendering else mail
+
+    def _unsubscribe_url(self, row_id: int, content: Content) -> str | None:
+        """Only for one recipient, since a link that several get could unsubscribe the wrong one."""
+        if not self._settings.unsubscribe.url or not (category := (content.category or "").strip()):
+            return None
+        from notifyd.suppression.links import Subscription
+
+        address, *others = columns.recipients(content).addresses()
+        subscription = Subscription(row_id, address, category, content.locale and content.locale.strip()[:20])
+        return None if others else f"{self._settings.unsubscribe.url}/{self._tokens.make(subscription)}"
+
+    @functools.cached_property
+    def _tokens(self) -> "LinkTokens":
+        from notifyd.suppression.links import LinkTokens
+
+        return LinkTokens(self._database)
+
+    @functools.cached_property
+    def _templates(self) -> "Templates":
+        if not (path := self._settings.templates.path):
+            raise RenderingFailed("the row has a template, and templates.path is not set")
+        from notifyd.templates.rendering import Templates
+
+        return Templates(path, self._settings.templates.locale)
+
+
+def _signer(tables: list[DkimSettings]) -> Callable[[bytes, str], bytes]:
+    from notifyd.mail.signing import Signer
+
+    return Signer([each.key() for each in tables]).signatures

@@ -1,0 +1,114 @@
+"""From a claimed row to a mail for one transaction, or to the reason why there is none. It records nothing."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+from notifyd.delivery.building import Builder
+from notifyd.delivery.memory import return_large_blocks_when_freed
+from notifyd.mail.compose import Mail, Stamp
+from notifyd.mail.content import Content, InvalidMail, RenderingFailed, recipients
+from notifyd.model.claimed import Claimed
+from notifyd.model.rows import Status
+from notifyd.policy.outcomes import Defer, Refuse
+from notifyd.policy.replies import Fate, Verdict, Verdicts
+from notifyd.policy.transitions import next_recipients, without
+from notifyd.runtime.log import log
+from notifyd.store.claims import Claims
+from notifyd.store.database import DatabaseDown, DatabaseError
+from notifyd.transports.smtp.session import MAX_RECIPIENTS, Envelope
+
+Screening = Callable[[list[str], str | None], dict[str, str]]
+"""From addresses and a category to those who must not get the mail, each with the reason."""
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    claimed: Claimed
+    mail: Mail
+    envelope: Envelope
+    suppressed: dict[str, str]
+
+    @property
+    def everyone(self) -> list[str]:
+        return [*self.mail.recipients, *self.mail.unusable]
+
+    def new_rejections(self) -> Verdicts:
+        """For the recipients who are no address, unless an earlier try has recorded them."""
+        standings = self.claimed.row.recipient_status
+        recorded = {
+            entry for entry in self.mail.unusable.keys() & standings if standings[entry]["status"] == "rejected"
+        }
+        return {entry: Verdict(Fate.FINAL, why) for entry, why in self.mail.unusable.items() if entry not in recorded}
+
+    def only_for(self, recipients: list[str]) -> Self:
+        return replace(self, envelope=replace(self.envelope, recipients=recipients))
+
+
+class Preparer:
+    """For one relay."""
+
+    def __init__(self, builder: Builder, claims: Claims, screening: Screening) -> None:
+        self._builder = builder
+        self._claims = claims
+        self._screening = screening
+        # Building takes several times a mail's size in memory, so large ones take turns.
+        self._building_a_large_one = threading.Lock()
+
+    def prepare(self, claimed: Claimed, *, ascii_only: bool = False) -> Ready | Refuse | Defer:
+        try:
+            return self._prepare(claimed, ascii_only)
+        except InvalidMail as error:
+            return Refuse(Status.REJECTED, str(error))
+        except RenderingFailed as error:
+            return Defer(str(error), spends_try=True)
+        except DatabaseDown:
+            return Defer()
+        except DatabaseError as error:
+            return Defer(f"the row can't be read: {error}", spends_try=True)
+        except Exception as error:
+            log.error("row_failed", id=claimed.row.id, exc_info=error)
+            return Defer(f"{type(error).__name__} while building the mail; the log has the place", spends_try=True)
+
+    def _prepare(self, claimed: Claimed, ascii_only: bool) -> Ready | Refuse | Defer:
+        row = claimed.row
+        if claimed.duplicate_of:
+            reason = f"row {claimed.duplicate_of} has the same idempotency_key, and was or may have been sent"
+            return Refuse(Status.DUPLICATE, reason)
+        if row.overdue or row.status is not Status.INCOMPLETE or not row.retries_left:
+            return Defer()  # which gives it its final status
+        self._builder.composer.check_size(claimed.size)
+        if claimed.is_huge:
+            return_large_blocks_when_freed()
+        with contextlib.nullcontext() if claimed.content else self._building_a_large_one:
+            columns = claimed.content or self._claims.load_content(claimed)  # None if the row has changed meanwhile
+            return self._ready(claimed, Content(**columns), ascii_only) if columns else Defer()
+
+    def _ready(self, claimed: Claimed, content: Content, ascii_only: bool) -> Ready | Refuse:
+        row, suppressed = claimed.row, {}
+        if content.category or claimed.anybody_is_blocked:
+            suppressed = self._screening(addresses := recipients(content).addresses(), content.category)
+            if len(suppressed) == len(addresses):
+                return _nobody_is_left(suppressed)
+        stamp = Stamp(row.message_id, row.date_header) if row.message_id and row.date_header else None
+        mail = self._builder.build(
+            self._builder.draft(row.id, content, was_tried=bool(stamp)),
+            now=claimed.database_time(time.monotonic()),
+            stamp=stamp,
+            unique=f"{claimed.claim} {row.id}",  # the claim is random, and this saves a system call
+            is_retry=claimed.is_retry,
+            ascii_only=ascii_only,
+        )
+        if owed := next_recipients(without(row, mail.recipients, suppressed), mail.recipients):
+            return Ready(claimed, mail, Envelope(mail.return_path, owed[:MAX_RECIPIENTS], mail.data), suppressed)
+        if suppressed:
+            return _nobody_is_left(suppressed)
+        return Refuse(Status.REJECTED, next(iter(mail.unusable.values()), "none of its recipients is left to try"))
+
+
+def _nobody_is_left(suppressed: dict[str, str]) -> Refuse:
+    address, reason = next(iter(suppressed.items()))
+    return Refuse(Status.SUPPRESSED, f"{address} {reason}", suppressed)

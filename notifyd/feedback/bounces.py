@@ -1,0 +1,144 @@
+"""From the bytes of a mail that came back to what it reports of each recipient. No I/O."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from typing import Literal, NamedTuple
+
+from notifyd.feedback import notices
+from notifyd.feedback.notices import addresses_in
+from notifyd.feedback.pieces import Fields, Pieces, take_apart
+from notifyd.model.text import excerpt
+from notifyd.policy.bad_addresses import enhanced_code, is_bad_address
+
+MAX_BYTES = 1_000_000
+MAX_REPORTS = 1000
+MAX_RELAY_IDS = 5
+
+Kind = Literal["bounced", "delayed", "complained"]
+
+_KIND_OF_ACTION: dict[str, Kind] = {
+    "failed": "bounced",
+    "failure": "bounced",
+    "expired": "bounced",
+    "delayed": "delayed",
+}
+_RECIPIENT_FIELDS = ("original-recipient", "final-recipient", "action", "status", "diagnostic-code")
+# Postfix and Exim say only in the notice what was refused.
+_STAGE = re.compile(r"(in reply to|after|after pipelined) (end of DATA|DATA|MAIL FROM|RCPT TO)", re.IGNORECASE)
+_NO_COMPLAINT = ("not-spam", "auth-failure")
+_MESSAGE_ID = re.compile(r"<([!-;=?-~]{1,900}+)>|^([!-;=?-~]{1,900}+)$")
+_QUEUE_ID_FIELD = re.compile(r"x-[\w-]*queue-?id|original-envelope-id")
+_RECEIVED_ID = re.compile(r"\bid <?([\w.@+=/-]++)", re.IGNORECASE | re.ASCII)
+_RELAY_ID = re.compile(r"[!-~]{1,200}")
+
+
+class Report(NamedTuple):
+    kind: Kind
+    address: str | None
+    """None only for a complaint whose recipient was redacted."""
+    status: str | None
+    """The enhanced code, such as 5.1.1."""
+    bad_address: bool
+    message_id: str | None
+    """The original mail's, with <>."""
+    relay_ids: tuple[str, ...]
+    """Other ids by which the relay may have known the original mail."""
+    detail: str
+    final_address: str | None = None
+    """Where it was last sent, if a report names that too."""
+
+
+class _Finding(NamedTuple):
+    kind: Kind
+    address: str | None
+    status: str | None
+    diagnostic: str
+    final_address: str | None = None
+
+
+def read_reports(mail: bytes) -> list[Report]:
+    """One report for each recipient, and none if the mail is no bounce or complaint. Never raises."""
+    pieces = take_apart(mail[:MAX_BYTES])
+    message_id, relay_ids = _message_id(pieces), _relay_ids(pieces)
+    findings = {(finding.address or "").lower(): finding for finding in islice(_findings(pieces), MAX_REPORTS)}
+    reports = []
+    for kind, address, status, diagnostic, final in findings.values():
+        bad_address = kind == "bounced" and is_bad_address(status, diagnostic)
+        reports.append(Report(kind, address, status, bad_address, message_id, relay_ids, excerpt(diagnostic), final))
+    return reports
+
+
+def _findings(mail: Pieces) -> Iterator[_Finding]:
+    if mail.report.every("feedback-type") or mail.returned.every("x-hmxmroriginalrecipient"):
+        return _complaints(mail)
+    if blocks := _recipient_blocks(mail.report):
+        return _from_blocks(blocks, mail)
+    if not notices.is_bounce(mail):
+        return iter(())
+    if blocks := _recipient_blocks(Fields.read(mail.notice)):  # some gateways flatten a report into text
+        return _from_blocks(blocks, mail)
+    return _from_notice(mail)
+
+
+def _complaints(mail: Pieces) -> Iterator[_Finding]:
+    feedback_type = mail.report.first("feedback-type").lower() or "abuse"
+    if feedback_type.startswith(_NO_COMPLAINT):
+        return
+    named = mail.report.every("original-rcpt-to", "removal-recipient") + mail.returned.every("x-hmxmroriginalrecipient")
+    candidates = addresses_in(*named) or notices.sole_recipient(mail)
+    addresses: list[str | None] = [address for address in candidates if "redacted" not in address.lower()]
+    for address in addresses or [None]:
+        yield _Finding("complained", address, None, feedback_type)
+
+
+def _recipient_blocks(report: Fields) -> list[dict[str, str]]:
+    """A field that comes again starts the next recipient. Blank lines should, but are often missing or misplaced."""
+    blocks: list[dict[str, str]] = [{}]
+    for name, value in report.items:
+        if name in _RECIPIENT_FIELDS:
+            # Only some recipients have an Original-Recipient, and it stands next to the Final-Recipient.
+            is_next = name == "original-recipient" and {"final-recipient", "action", "status"} <= blocks[-1].keys()
+            if is_next or name in blocks[-1]:
+                blocks.append({})
+            blocks[-1][name] = value
+    return [block for block in blocks if "action" in block]
+
+
+def _from_blocks(blocks: list[dict[str, str]], mail: Pieces) -> Iterator[_Finding]:
+    named = [addresses_in(block.get("original-recipient", ""), block.get("final-recipient", "")) for block in blocks]
+    if named == [[]]:  # a pipe or a file, which an alias led to
+        named = [notices.failed_recipients(mail)]
+    in_notice = notices.diagnostics(mail.notice, (addresses[0] for addresses in named if addresses))
+    for block, addresses in zip(blocks, named, strict=True):
+        if addresses and (kind := _KIND_OF_ACTION.get(block["action"].lower().partition(" ")[0])):
+            section = in_notice.get(addresses[0], "")
+            diagnostic = block.get("diagnostic-code") or section
+            if (stage := _STAGE.search(section)) and stage[0] not in diagnostic:
+                diagnostic += f" ({stage[0]})"
+            status = enhanced_code(f"{block.get('status', '')} {diagnostic}")
+            yield _Finding(
+                kind, addresses[0], status, diagnostic, addresses[-1] if addresses[-1] != addresses[0] else None
+            )
+
+
+def _from_notice(mail: Pieces) -> Iterator[_Finding]:
+    kind: Kind = "delayed" if notices.is_delay(mail) else "bounced"
+    for address, diagnostic in notices.diagnostics(mail.notice, notices.failed_recipients(mail)).items():
+        yield _Finding(kind, address, enhanced_code(diagnostic), diagnostic)
+
+
+def _message_id(mail: Pieces) -> str | None:
+    # Some servers give the bounce the id of the original mail, so only the place tells which is which.
+    references = mail.headers.first("references").split()
+    for value in (*mail.returned.every("message-id"), *mail.headers.every("in-reply-to"), *references[-1:]):
+        if found := _MESSAGE_ID.search(value):
+            return f"<{found[1] or found[2]}>"
+    return None
+
+
+def _relay_ids(mail: Pieces) -> tuple[str, ...]:
+    ids = [value for name, value in mail.report.items if _QUEUE_ID_FIELD.fullmatch(name)]
+    # The oldest comes last, and is the nearest to our relay.
+    ids += [found[1] for value in reversed(mail.returned.every("received")) if (found := _RECEIVED_ID.search(value))]
+    return tuple(dict.fromkeys(filter(_RELAY_ID.fullmatch, ids)))[:MAX_RELAY_IDS]

@@ -1,0 +1,193 @@
+"""Reading address lists as people type them.
+
+The standard library's parsers guess, and drop what they can't read. This one names each entry that it can't read.
+"""
+
+import contextlib
+import email.policy
+import functools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+from urllib.parse import unquote
+
+import idna
+
+from notifyd.model.text import excerpt
+
+MAX_NAME_BYTES = 400  # fits on one header line however it must be quoted or encoded
+MAX_LOCAL_PART_BYTES = 64
+MAX_ADDRESS_BYTES = 254
+MAX_ENTRY_LENGTH = 2000
+MAX_ENTRIES = 4000
+
+_QUOTED = r'"(?:[^"\\]|\\.)*+"'
+_COMMENT = r"\([^()]*+\)"
+# An escaped quote starts nothing. Else each one would be followed to the end of the text, in search of its partner.
+_ENTRY = re.compile(rf'(?:{_QUOTED}|{_COMMENT}|[^,;"(\\]++|\\[\\"]|["(\\])++', re.DOTALL)
+_GROUP_NAME = re.compile(rf'(?:{_QUOTED}|[^"<>@():])++:\s*+', re.DOTALL)
+_MAILTO = re.compile(r"mailto:\s*+([^@]*+@[^?]*+)(?:\?\S*+)?", re.IGNORECASE)
+_LIKE_AN_ADDRESS = re.compile(r"\S@[^\s@.]++\.\S")
+_NAME_FIRST = re.compile(rf'(?P<name>(?:{_QUOTED}|[^"<>])*+)<(?P<address>(?:{_QUOTED}|[^"<>])*+)>', re.DOTALL)
+_NAME_LAST = re.compile(r"(?P<address>[^()]*+)\((?P<name>[^()]*+)\)")
+# All but the special characters. A list of the allowed ones, with all of Unicode, is slow to compile.
+_ATOM = r'[^\x00-\x20\x7f"(),.:;<>@\[\\\]]+'
+_LOCAL_PART = re.compile(rf'{_ATOM}(?:\.{_ATOM})*|"(?:[ !#-;=?-\[\]-~])+"')
+_MISPLACED_DOTS = re.compile(rf"\.*+(?:(?>{_ATOM})\.*+)++")
+_LABEL = r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
+_DOMAIN = re.compile(rf"{_LABEL}(?:\.{_LABEL})*")
+
+
+class AddressError(ValueError):
+    pass
+
+
+class Mailbox(NamedTuple):
+    name: str
+    address: str
+    """As it goes on the wire: the domain is lower-case ASCII."""
+
+    @property
+    def domain(self) -> str:
+        return self.address.rpartition("@")[2]
+
+
+def parse_list(text: str) -> list[Mailbox]:
+    """Every mailbox in a list separated by commas or semicolons."""
+    mailboxes, unusable = parse_what_can_be(text)
+    if unusable:
+        raise AddressError(next(iter(unusable.values())))
+    return mailboxes
+
+
+def parse_what_can_be(text: str) -> tuple[list[Mailbox], dict[str, str]]:
+    """The mailboxes of a list, and its other entries, each with what is wrong with it."""
+    mailboxes, unusable = [], {}
+    may_be_half_a_name = False
+    for entry in _entries(text):
+        try:
+            if len(entry) > MAX_ENTRY_LENGTH:
+                raise AddressError("is too long for an address")
+            mailbox = _mailbox(entry)
+            if may_be_half_a_name and mailbox.name:
+                raise AddressError("may be the second half of a name with a comma in it")
+            mailboxes.append(mailbox)
+        except AddressError as error:
+            unusable[excerpt(entry, 120)] = f"'{excerpt(entry, 120)}' {error}"
+        may_be_half_a_name = "@" not in entry
+    return mailboxes, unusable
+
+
+def parse_one(text: str) -> Mailbox:
+    mailboxes = parse_list(text)
+    if len(mailboxes) != 1:
+        raise AddressError(f"needs exactly one address, and has {len(mailboxes)}")
+    return mailboxes[0]
+
+
+def ascii_domain(domain: str) -> str:
+    """The IDNA 2008 form. Python's own codec is IDNA 2003, which turns straße into strasse."""
+    if len(domain) > MAX_ADDRESS_BYTES:
+        raise AddressError("has no valid domain")
+    try:
+        encoded = domain.lower() if domain.isascii() else idna.encode(domain, uts46=True).decode()
+    except UnicodeError:
+        encoded = ""
+    if not _DOMAIN.fullmatch(encoded):
+        raise AddressError("has no valid domain")
+    return encoded
+
+
+def spellings(address: str) -> list[str]:
+    """The ways in which somebody may have written a wire address, beyond the case of its ASCII letters."""
+    if address.isascii() and "xn--" not in address and '"' not in address:
+        return [address]
+    local_part, _, domain = address.rpartition("@")
+    # PostgreSQL's lower() knows no other letters in the C locale.
+    domains = {domain}
+    with contextlib.suppress(UnicodeError):
+        domains |= {(decoded := idna.decode(domain)), _upper(decoded), decoded[0].upper() + decoded[1:]}
+    cases = {local_part, local_part.lower(), _upper(local_part), local_part.title()}
+    return sorted({f"{form}@{each}" for case in cases for form in (case, case.strip('"')) for each in domains})
+
+
+def _upper(text: str) -> str:
+    """Straße and STRASSE are two domains."""
+    return "".join(each if each == "ß" else each.upper() for each in text)
+
+
+def _entries(text: str) -> Iterator[str]:
+    """Without the name of a group, as in `Team: ana@example.com, bo@example.com;`."""
+    last_semicolon, ends_with_one = text.rfind(";"), text.rstrip().endswith(";")
+    for number, found in enumerate(_ENTRY.finditer(text)):
+        if number == MAX_ENTRIES:
+            raise AddressError(f"has over {MAX_ENTRIES} entries")
+        entry = found[0].strip()
+        # In `Re: Sales <ana@example.com>; bo@example.com` the colon belongs to a name.
+        may_start_a_group = ends_with_one if "<" in entry else last_semicolon >= found.end()
+        if may_start_a_group and (group := _GROUP_NAME.match(entry)) and not _MAILTO.fullmatch(entry):
+            entry = entry[group.end() :]
+        if entry:
+            yield entry
+
+
+@functools.lru_cache(maxsize=512)  # senders repeat, and a recipient is read for suppressions, its link and its mail
+def _mailbox(entry: str) -> Mailbox:
+    if named := _NAME_FIRST.fullmatch(entry) or _NAME_LAST.fullmatch(entry):
+        address = named["address"].strip()
+        return Mailbox(_name(named["name"].strip(), address), _address(address))
+    return Mailbox("", _address(entry))
+
+
+def _address(text: str) -> str:
+    local_part, at, domain = (unquote(link[1]) if (link := _MAILTO.fullmatch(text)) else text).rpartition("@")
+    if not at:
+        raise AddressError("is not an address (a name with a comma needs double quotes round it)")
+    if not _LOCAL_PART.fullmatch(local_part):
+        if not _MISPLACED_DOTS.fullmatch(local_part):
+            raise AddressError("is not a valid address")
+        local_part = f'"{local_part}"'  # Japanese mobile carriers gave out many such addresses
+    if not local_part.isprintable() or "=?" in local_part:
+        raise AddressError("is not a valid address")
+    address = f"{local_part}@{ascii_domain(domain)}"
+    if len(local_part.encode()) > MAX_LOCAL_PART_BYTES or len(address.encode()) > MAX_ADDRESS_BYTES:
+        raise AddressError(f"is over {MAX_LOCAL_PART_BYTES} bytes before the @, or {MAX_ADDRESS_BYTES} in all")
+    return address
+
+
+def _name(text: str, address: str) -> str:
+    unquoted = re.sub(rf"\\.|{_QUOTED}|{_COMMENT}", "", text, flags=re.DOTALL)
+    is_in_single_quotes = len(text) > 1 and text[0] == text[-1] == "'"
+    if _LIKE_AN_ADDRESS.search(unquoted) and text.lower() != address.lower() and not is_in_single_quotes:
+        raise AddressError("looks like two addresses with no comma between them")
+    if '"' in text:
+        text = re.sub(rf"\\.|{_QUOTED}", _without_needed_quotes, text, flags=re.DOTALL)
+    elif text.startswith("=?"):
+        text = decoded_words(text)
+    if len(text.encode(errors="replace")) > MAX_NAME_BYTES:
+        raise AddressError(f"has a name of over {MAX_NAME_BYTES} bytes")
+    return text
+
+
+def _without_needed_quotes(found: re.Match[str]) -> str:
+    """In `Robert "Bob" Example` the quotes are a part of the name."""
+    quoted = found[0]
+    is_needed = quoted == found.string or re.search(r"[,;:<>@()\[\]\\]", quoted)
+    return re.sub(r"(?s)\\(.)", r"\1", quoted[1:-1]) if quoted[0] == '"' and is_needed else quoted
+
+
+def decoded_words(text: str) -> str:
+    """Helpers such as email.utils.formataddr hand applications text that is encoded already."""
+    if "=?" not in text or len(text) > MAX_ENTRY_LENGTH:
+        return text
+    decoded = str(email.policy.default.header_factory("Subject", text))
+    return decoded.encode(errors="replace").decode()
+
+
+def whole_address(text: str | None) -> str | None:
+    """As it goes on the wire. None for a part of one, such as @example.com or ana@example."""
+    try:
+        mailbox = parse_one(text or "")
+    except AddressError:
+        return None
+    return mailbox.address if "." in mailbox.domain else None

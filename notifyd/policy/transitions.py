@@ -1,0 +1,234 @@
+"""What each event does to a row. Pure, so that the writer can ask again when the row has changed meanwhile.
+
+A function returns None when there is nothing to write, which is what makes a record safe to repeat.
+"""
+
+import random
+from datetime import datetime
+
+from notifyd.config.settings import RetrySettings
+from notifyd.mail.compose import Stamp
+from notifyd.model.rows import MAX_ATTEMPTS, Attempt, Change, Row, Standing, Status, concluded
+from notifyd.policy.outcomes import Abandon, Defer, Outcome, Refuse, Try, Withdraw
+from notifyd.policy.replies import Fate
+
+# A row whose claims keep being abandoned may be what kills the process. At this count it is set apart from
+# the rows that were claimed with it, and beyond it it spends tries.
+ABANDONED_CLAIMS_FORGIVEN = 3
+
+_WAIT_AFTER_WITHDRAWAL = 1
+
+UNRECORDED = "the daemon stopped, or lost the database, between the hand-over and the relay's reply"
+
+
+def next_recipients(row: Row, everyone: list[str]) -> list[str]:
+    """Those whom the current try has not reached yet; or, for a new try, all who are owed the mail."""
+    if not row.recipient_status:
+        return everyone
+    row = row._replace(recipient_status=_standings(row, everyone))
+    owed = row.owed()
+    pending = [each for each in owed if row.recipient_status[each]["status"] == "pending"]
+    answered = [each for each in owed if row.recipient_status[each]["status"] != "pending"]
+    # Those at whom the relay failed go last, as they may end the connection again. They can keep the try open for
+    # days, so from then on the deferred recipients go with them.
+    return [each for each in pending if not row.recipient_status[each].get("relay_failed")] or pending + answered
+
+
+def without(row: Row, everyone: list[str], suppressed: dict[str, str]) -> Row:
+    """The suppressed recipients are owed nothing more. What has happened to them already stays on record."""
+    if not suppressed:
+        return row
+    standings = _standings(row, everyone)
+    for address in suppressed.keys() & row._replace(recipient_status=standings).owed():
+        standings[address] = standings[address] | {"status": "suppressed", "reply": suppressed[address]}
+    return row._replace(recipient_status=standings)
+
+
+def handed_over(row: Row, relay: str, stamp: Stamp, everyone: list[str], accepted: list[str]) -> Change:
+    marked = row._replace(
+        message_id=stamp.message_id,
+        date_header=stamp.date,
+        rendering=stamp.rendering,
+        recipient_status=_standings(row, everyone),
+        hand_over={"relay": relay, "recipients": accepted},
+    )
+    return Change(marked, hands_over=True)
+
+
+def ended(row: Row, claim: str, outcome: Outcome, at: datetime, retry: RetrySettings) -> Change | None:
+    match outcome:
+        case Try():
+            return tried(row, outcome, retry)
+        case Refuse(status, reason, suppressed):
+            return refused(without(row, [*row.recipient_status, *suppressed], suppressed), claim, status, reason)
+        case Defer(reason, spends_try=True):
+            return failed(row, claim, reason, retry)
+        case Defer(reason):
+            return released(row, claim, error=reason)
+        case Withdraw(refusal):
+            return released(row, claim, error=refusal, wait=retry.base_delay if refusal else _WAIT_AFTER_WITHDRAWAL)
+        case Abandon():
+            return abandoned(row, claim, at, retry)
+
+
+def tried(row: Row, this: Try, retry: RetrySettings) -> Change | None:
+    outcomes = this.outcomes()
+    attempt = _attempt(this, outcomes)
+    if row.claim != this.claim:
+        return _accepted_late(row, attempt, outcomes["sent"]) if attempt and "sent" in outcomes else None
+
+    standings = _standings(without(row, this.everyone, this.suppressed), this.everyone)
+    if not _any_pending(standings):  # a new try, which may take several transactions to reach all who are owed
+        for address in row._replace(recipient_status=standings).owed():
+            standings[address] = standings[address] | {"status": "pending"}
+    for address in this.verdicts:
+        standings[address] = _standing(standings[address], this, address)
+    uncertain = "uncertain" in outcomes
+    # The try goes on, at no further cost, while some recipients have had no answer.
+    try_is_over = uncertain or not _any_pending(standings)
+    row = row._replace(
+        message_id=this.stamp.message_id,
+        date_header=this.stamp.date,
+        rendering=None if row.message_id else this.stamp.rendering,  # else the hand-over has stored it
+        recipient_status=standings,
+        attempts=_with(row.attempts, attempt),
+        uncertain_attempts=row.uncertain_attempts + uncertain,
+        abandoned_claims=0,
+        last_error=_error(this, standings) or row.last_error,
+    )
+    return _spend_try(row, retry) if try_is_over else _let_go(row, wait=this.wait)
+
+
+def released(row: Row, claim: str, *, error: str | None = None, wait: float = 0) -> Change | None:
+    """Certainly not sent, and not the row's fault."""
+    return _let_go(row._replace(last_error=error or row.last_error), wait) if row.claim == claim else None
+
+
+def refused(row: Row, claim: str, status: Status, reason: str) -> Change | None:
+    """Ended without a try."""
+    if row.claim != claim or row.status is not Status.INCOMPLETE:
+        return released(row, claim)
+    return _let_go(row._replace(status=status, last_error=reason))
+
+
+def failed(row: Row, claim: str, reason: str | None, retry: RetrySettings) -> Change | None:
+    """Something unforeseen went wrong with this row before any dot was sent."""
+    return _spend_try(row._replace(last_error=reason), retry) if row.claim == claim else None
+
+
+def abandoned(row: Row, claim: str, at: datetime, retry: RetrySettings) -> Change | None:
+    """The claim's owner will not be recording anything, as far as anyone can tell."""
+    if row.claim != claim:
+        return None
+    row = row._replace(abandoned_claims=row.abandoned_claims + 1)
+    if row.hand_over:
+        in_doubt: Standing = {"status": "uncertain", "may_have_it": True, "reply": UNRECORDED}
+        standings = dict(row.recipient_status)
+        for address in row.hand_over["recipients"]:
+            if address not in standings or standings[address]["status"] != "sent":
+                standings[address] = in_doubt
+        attempt = Attempt(
+            at=at.isoformat(),
+            claim=claim,
+            relay=row.hand_over["relay"],
+            outcome="uncertain",
+            reply=UNRECORDED,
+        )
+        row = row._replace(
+            recipient_status=standings,
+            attempts=_with(row.attempts, attempt),
+            uncertain_attempts=row.uncertain_attempts + 1,
+            last_error=None if row.status is Status.DONE else UNRECORDED,
+        )
+        change = _spend_try(row, retry)
+        return change if row.abandoned_claims >= ABANDONED_CLAIMS_FORGIVEN else change._replace(wait=0)
+    if row.abandoned_claims > ABANDONED_CLAIMS_FORGIVEN and row.status is Status.INCOMPLETE:
+        reason = f"the daemon died {row.abandoned_claims} times while holding this row, which may be the cause"
+        return _spend_try(row._replace(last_error=reason), retry)
+    return _let_go(row, backoff(retry, 0) if row.abandoned_claims == ABANDONED_CLAIMS_FORGIVEN else 0)
+
+
+def backoff(retry: RetrySettings, earlier_tries: int) -> float:
+    """The jitter keeps rows that failed together from coming back together."""
+    return min(retry.base_delay * 2.0 ** min(earlier_tries, 64), retry.max_delay) * random.uniform(0.8, 1)
+
+
+def _spend_try(row: Row, retry: RetrySettings) -> Change:
+    spent = row._replace(retries_left=max(0, row.retries_left - 1), tries_spent=row.tries_spent + 1)
+    return _let_go(spent, backoff(retry, row.tries_spent))
+
+
+def _let_go(row: Row, wait: float = 0) -> Change:
+    row = concluded(row._replace(claim=None, hand_over=None))
+    return Change(row, wait if row.status is Status.INCOMPLETE else 0)
+
+
+def _accepted_late(row: Row, attempt: Attempt, sent: list[str]) -> Change | None:
+    """The claim was taken over, and its try spent. The 250 still wins; whatever else has happened stays."""
+    if attempt in row.attempts:
+        return None
+    standings = dict(row.recipient_status)
+    for address in sent:
+        if address not in standings or standings[address]["status"] != "sent":
+            standings[address] = {"status": "sent", "reply": attempt["reply"]}
+    return Change(concluded(row._replace(recipient_status=standings, attempts=_with(row.attempts, attempt))))
+
+
+def _standings(row: Row, everyone: list[str]) -> dict[str, Standing]:
+    """The application may have edited the recipients, but whoever got the mail, or may have, stays on record."""
+    known = row.recipient_status
+    standings = {address: known.get(address) or {"status": "pending"} for address in everyone}
+    for address in known.keys() - standings.keys():
+        if known[address]["status"] == "sent":
+            standings[address] = known[address]
+        elif known[address].get("may_have_it"):
+            standings[address] = {"status": "rejected", "may_have_it": True, "reply": "no longer a recipient"}
+    return standings
+
+
+def _any_pending(standings: dict[str, Standing]) -> bool:
+    return any(each["status"] == "pending" for each in standings.values())
+
+
+def _standing(before: Standing, this: Try, address: str) -> Standing:
+    fate, reason = this.verdicts[address].fate, this.verdicts[address].reason
+    if before["status"] == "sent":
+        return before
+    if fate is Fate.SENT:
+        return {"status": "sent", "reply": reason}
+    standing: Standing = {"status": "deferred" if fate is Fate.TEMPORARY else "pending", "reply": reason}
+    if fate in (Fate.FINAL, Fate.UNCERTAIN):
+        standing["status"] = "rejected" if fate is Fate.FINAL else "uncertain"
+    elif address in this.faults:
+        standing = {**standing, **this.faults[address]}
+    if fate is Fate.RELAY:
+        standing["relay_failed"] = True
+    if fate is Fate.UNCERTAIN or before.get("may_have_it"):
+        standing["may_have_it"] = True
+    return standing
+
+
+def _attempt(this: Try, outcomes: dict[str, list[str]]) -> Attempt | None:
+    for outcome, addresses in outcomes.items():
+        reply = this.verdicts[addresses[0]].reason
+        return Attempt(at=this.at.isoformat(), claim=this.claim, relay=this.relay, outcome=outcome, reply=reply)
+    return None
+
+
+def _with(attempts: list[Attempt], attempt: Attempt | None) -> list[Attempt]:
+    return [*attempts, attempt][-MAX_ATTEMPTS:] if attempt else attempts
+
+
+def _error(this: Try, standings: dict[str, Standing]) -> str | None:
+    """What went wrong in this transaction, or else why somebody was refused earlier."""
+    for address, (fate, reason, *_) in this.verdicts.items():
+        if fate is Fate.RELAY:
+            return f"relay {this.relay}: {reason}"
+        if fate not in (Fate.SENT, Fate.EXCESS):
+            return f"{address}: {reason}" if len(this.everyone) > 1 and f"'{address}'" not in reason else reason
+    refusals = (
+        f"{address}: {each.get('reply')}"
+        for address, each in standings.items()
+        if each["status"] in ("rejected", "suppressed")
+    )
+    return next(refusals, None)

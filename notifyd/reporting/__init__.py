@@ -1,1 +1,0 @@
-"""What the commands and the pages both say: a mail's story, the state of the queue, and why mail waits."""

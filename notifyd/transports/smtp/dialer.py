@@ -1,0 +1,171 @@
+"""Opening a session with a relay: the greeting, TLS and the login. Errors say what to change."""
+
+import contextlib
+import socket
+import ssl
+from functools import cached_property
+from pathlib import Path
+
+from notifyd.config.relays import RelaySettings
+from notifyd.config.values import is_loopback
+from notifyd.model.addresses import AddressError, ascii_domain
+from notifyd.model.text import excerpt
+from notifyd.policy.replies import Reply
+from notifyd.transports.oauth import TokenError, Tokens
+from notifyd.transports.smtp import login
+from notifyd.transports.smtp.session import Session
+from notifyd.transports.smtp.wire import ConnectionLost, Silence, Wire
+
+_USE_TLS = 'a port that speaks TLS from the start, as 465 does, needs security = "tls"'
+_USE_STARTTLS = 'a port that starts in plain text, as 587 does, needs security = "starttls"'
+
+Extensions = dict[str, str]
+
+
+class RelayUnavailable(Exception):
+    pass
+
+
+class _LoginRefused(RelayUnavailable):
+    def __init__(self, words: str, untried: list[str]) -> None:
+        super().__init__(words)
+        self.untried = untried
+
+
+class Dialer:
+    def __init__(self, settings: RelaySettings, tokens: Tokens | None) -> None:
+        self._settings = settings
+        self._tokens = tokens
+        chosen = [settings.auth.upper()] if settings.auth else list(login.PASSWORD_MECHANISMS)
+        self._mechanisms = ["XOAUTH2"] if tokens else chosen
+        self._has_worked: list[str] = []
+
+    def dial(self) -> Session:
+        """Raises RelayUnavailable."""
+        try:
+            return self._dial(self._has_worked + [each for each in self._mechanisms if each not in self._has_worked])
+        except _LoginRefused as refusal:
+            # Some relays offer a mechanism that they don't take, and some hang up after a refusal.
+            for mechanism in refusal.untried:
+                with contextlib.suppress(RelayUnavailable):
+                    return self._dial([mechanism])
+            raise
+
+    def _dial(self, mechanisms: list[str]) -> Session:
+        settings, wire = self._settings, None
+        try:
+            wire = Wire(settings.host, settings.port, settings.timeout)
+            extensions = self._greet(wire)
+            if settings.username:
+                self._log_in(wire, settings.username, extensions.get("AUTH", "").split(), mechanisms)
+            return Session(wire, extensions, settings)
+        except (ConnectionLost, TokenError, RelayUnavailable) as error:
+            if wire:
+                wire.close()
+            if isinstance(error, _LoginRefused):
+                raise
+            hint = {(465, False): _USE_TLS, (587, True): _USE_STARTTLS}.get((settings.port, settings.security == "tls"))
+            raise RelayUnavailable(f"{error}; {hint}" if hint and hint not in str(error) else str(error)) from None
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        settings = self._settings
+        context = tls_context(settings.ca_file)
+        if settings.client_certificate_file:
+            context.load_cert_chain(settings.client_certificate_file, settings.client_key_file, password="")
+        return context
+
+    def _greet(self, wire: Wire) -> Extensions:
+        security = self._settings.security
+        if security == "tls":
+            self._start_tls(wire)
+        try:
+            _expect(wire.read(), "the relay turned the connection away")
+        except Silence as silence:
+            raise RelayUnavailable(f"no greeting, {silence}" + (f"; {_USE_TLS}" if security != "tls" else "")) from None
+        extensions = self._hello(wire)
+        if security == "starttls":
+            if "STARTTLS" not in extensions:
+                raise RelayUnavailable(
+                    'the relay doesn\'t offer STARTTLS; set security = "none" only if plain text is acceptable'
+                )
+            _expect(_ask(wire, "STARTTLS"), "STARTTLS refused")
+            self._start_tls(wire)
+            extensions = self._hello(wire)
+        return extensions
+
+    def _start_tls(self, wire: Wire) -> None:
+        try:
+            wire.start_tls(self._tls, self._settings.tls_name or self._settings.host)
+        except ssl.SSLCertVerificationError as error:
+            raise RelayUnavailable(
+                f"TLS certificate not trusted: {error.verify_message}; check host, tls_name and ca_file"
+            ) from None
+        except OSError as error:
+            reason = getattr(error, "reason", None) or error.strerror or "timed out"
+            hint = f"; {_USE_STARTTLS}" if self._settings.security == "tls" else ""
+            raise RelayUnavailable(f"TLS handshake failed: {reason}{hint}") from None
+
+    def _hello(self, wire: Wire) -> Extensions:
+        name = self._settings.helo_name or _own_name(wire.local_address)
+        wire.write(f"EHLO {name}\r\n".encode())
+        code, lines = wire.read_lines()
+        if code in (500, 502):
+            _expect(_ask(wire, f"HELO {name}"), "HELO refused")
+            return {}
+        _expect(Reply(code, excerpt(" ".join(lines))), "EHLO refused")
+        extensions: Extensions = {}
+        for line in lines[1:]:  # old relays also write AUTH=LOGIN, on a line of its own
+            keyword, _, value = line.upper().replace("=", " ").partition(" ")
+            extensions[keyword] = f"{extensions.get(keyword, '')} {value}".strip()
+        return extensions
+
+    def _log_in(self, wire: Wire, username: str, offered: list[str], mechanisms: list[str]) -> None:
+        settings = self._settings
+        if settings.security == "none" and not is_loopback(wire.peer_address):
+            raise RelayUnavailable("no login in plain text: the host's address is not a loopback one")
+        # One that is set is used although it isn't offered.
+        if not (usable := [each for each in mechanisms if each in offered or settings.auth]):
+            raise RelayUnavailable(
+                f"no way to log in: the relay offers AUTH {excerpt(' '.join(offered)) or 'not at all'};"
+                " check security, or remove username"
+            )
+        if self._tokens:
+            reply = login.with_token(wire, username, self._tokens)
+            _expect(reply, "login refused (check username and the oauth2 settings)")
+            return
+        assert settings.password
+        reply = login.with_password(wire, usable[0], username, settings.password.get_secret_value())
+        if not reply.ok:
+            # Where the mechanism has worked, the password is wrong, and more tries could get the account locked.
+            untried = usable[1:] if reply.code >= 500 and usable[:1] != self._has_worked else []
+            raise _LoginRefused(f"login refused (check username and password): {reply}", untried)
+        self._has_worked = usable[:1]
+
+
+def tls_context(ca_file: Path | None) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=ca_file)
+    if ca_file:
+        # From Python 3.13 on this is set, and refuses a CA that a plain `openssl req -x509` made.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
+
+
+def _ask(wire: Wire, command: str) -> Reply:
+    wire.write(f"{command}\r\n".encode())
+    return wire.read()
+
+
+def _expect(reply: Reply, otherwise: str) -> None:
+    if not reply.ok:
+        raise RelayUnavailable(f"{otherwise}: {reply}")
+
+
+def _own_name(address: str) -> str:
+    """The host's name if it is a full one, else its address as RFC 5321 asks. No DNS look-up, which can hang."""
+    try:
+        if "." in (name := ascii_domain(socket.gethostname())):
+            return name
+    except AddressError:
+        pass
+    return f"[IPv6:{address}]" if ":" in address else f"[{address}]"

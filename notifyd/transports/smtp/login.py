@@ -1,0 +1,57 @@
+"""The ways to log in to a relay."""
+
+import hmac
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+
+from notifyd.model.text import excerpt, redacted
+from notifyd.policy.replies import Reply
+from notifyd.transports.oauth import Tokens
+from notifyd.transports.smtp.wire import ConnectionLost, Wire
+
+PASSWORD_MECHANISMS = ("PLAIN", "LOGIN", "CRAM-MD5")
+
+_MAX_COMMAND = 512  # RFC 4954: a longer first response must wait for the relay's 334
+
+
+def with_password(wire: Wire, mechanism: str, username: str, password: str) -> Reply:
+    def digest(challenge: str) -> str:
+        try:
+            return f"{username} {hmac.new(password.encode(), b64decode(challenge), 'md5').hexdigest()}"
+        except ValueError:
+            raise ConnectionLost("the relay's CRAM-MD5 challenge is not base64") from None
+
+    if mechanism == "PLAIN":
+        return _exchange(wire, mechanism, password, f"\0{username}\0{password}")
+    if mechanism == "LOGIN":
+        return _exchange(wire, mechanism, password, "", lambda _: username, lambda _: password)
+    return _exchange(wire, mechanism, password, "", digest)
+
+
+def with_token(wire: Wire, username: str, tokens: Tokens) -> Reply:
+    def xoauth2(token: str) -> Reply:
+        # A refusal comes as a challenge, and the final reply only after an empty answer to that.
+        return _exchange(wire, "XOAUTH2", token, f"user={username}\1auth=Bearer {token}\1\1", lambda _: "")
+
+    reply = xoauth2(token := tokens.get())
+    return xoauth2(tokens.get(refused=token)) if reply.code >= 500 else reply  # a token can be revoked early
+
+
+def _exchange(wire: Wire, mechanism: str, secret: str, first: str, *answers: Callable[[str], str]) -> Reply:
+    """Each of `answers` is given one challenge."""
+    command = f"AUTH {mechanism} {_base64(first)}".strip()
+    if len(command) + 2 > _MAX_COMMAND:
+        command, answers = f"AUTH {mechanism}", (lambda _: first, *answers)
+    wire.write(f"{command}\r\n".encode())
+    code, lines = wire.read_lines()
+    for answer in answers:
+        if code == 334:
+            wire.write(f"{_base64(answer(lines[0]))}\r\n".encode())
+            code, lines = wire.read_lines()
+    # The start of a long secret too, since a reply's lines are cut short.
+    secrets = [secret, _base64(secret), _base64(first)]
+    return Reply(code, excerpt(redacted(" ".join(lines), *secrets, *(each[:500] for each in secrets))))
+
+
+def _base64(text: str) -> str:
+    return b64encode(text.encode()).decode()

@@ -1,0 +1,1 @@
+"""The daemon's two scheduled jobs: the processor sends mail, and the janitor archives it."""

@@ -1,0 +1,87 @@
+"""The janitor: ends rows that ran out of tries or time, archives finished ones, and applies retention."""
+
+import threading
+from collections import Counter
+from collections.abc import Sequence
+
+from notifyd.config.settings import Settings
+from notifyd.model.rows import Change, concluded
+from notifyd.runtime import events
+from notifyd.runtime.log import log
+from notifyd.store import archive, refusals, states
+from notifyd.store.archive import Chore
+from notifyd.store.database import Database, DatabaseDown, DatabaseError
+from notifyd.store.schema import require_current_schema
+
+
+class Janitor:
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self.settings = settings
+        self._database = database
+        self._stopping = threading.Event()
+        self._refused: dict[int, str] = {}
+
+    def run_once(self) -> Counter[str]:
+        """Returns how many rows were `expired`, `archived`, `purged` and `deleted`."""
+        require_current_schema(self._database)
+        self._refused = {}
+        counts = Counter(expired=self._conclude(), archived=self._do("archived", archive.MOVE), purged=0, deleted=0)
+        if (age := self.settings.janitor.retention) is not None:
+            counts["deleted"] = self._do("deleted", archive.deleting(older_than=age))
+        if (age := self.settings.janitor.body_retention) is not None:
+            counts["purged"] = self._do("purged", archive.purging(older_than=age))
+        while not self._stopping.is_set() and archive.forget_leases(self._database):
+            pass
+        refusals.forget_old(self._database)
+        if self._refused:
+            log.error("job_failed", job="janitor", ids=list(self._refused)[:100], error=min(self._refused.values()))
+        (log.info if counts.total() else log.debug)("janitor_finished", **counts)
+        return counts
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def _conclude(self) -> int:
+        expired = after = 0
+        while not self._stopping.is_set():
+            if not (rows := archive.unconcluded(self._database, after=after, max_age=self.settings.retry.max_age)):
+                break
+            changes = [Change(concluded(row)) for row in rows]
+            versions = states.write_each(
+                self._database, changes, on_refusal=lambda row, error: self._note("recorded", row.id, error), slow=True
+            )
+            for change, version in zip(changes, versions, strict=True):
+                expired += bool(version) and "expired" in events.announce(change.row, {})
+            after = rows[-1].id
+        return expired
+
+    def _do(self, step: refusals.Step, chore: Chore) -> int:
+        """In batches. A row that PostgreSQL refuses is passed over until the next run."""
+        total, after, refused = 0, 0, list[int]()
+
+        def on_refusal(row_id: int, error: DatabaseError) -> None:
+            refused.append(row_id)
+            self._note(step, row_id, error)
+
+        def batch(only: Sequence[int] | None = None) -> tuple[int, int]:
+            return chore.do(self._database, after=after, excluding=refused, only=only)
+
+        while not self._stopping.is_set():
+            try:
+                count, after = batch()
+                if not count:
+                    break
+            except DatabaseDown:
+                raise
+            except DatabaseError:
+                batch([])  # raises if no row is the cause, as with a missing grant
+                ids = chore.next_ids(self._database, after=after, excluding=refused)
+                if not ids:
+                    raise
+                count = sum(done for _, (done, _) in refusals.sparing_the_rest(ids, batch, on_refusal))
+            total += count
+        return total
+
+    def _note(self, step: refusals.Step, row_id: int, error: DatabaseError) -> None:
+        self._refused[row_id] = str(error)
+        refusals.note(self._database, row_id, step, str(error))
