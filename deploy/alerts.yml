@@ -19,6 +19,12 @@ groups:
         labels: {severity: page}
         annotations: {summary: "The relay {{ $labels.relay }} is down. Run notifyd check."}
 
+      - alert: NotifydMailHeld
+        expr: max by (relay, mail) (notifyd_mail_held) > 0
+        for: 10m
+        labels: {severity: page}
+        annotations: {summary: "The relay {{ $labels.relay }} keeps refusing {{ $labels.mail }}. Run notifyd status."}
+
       - alert: NotifydNothingIsAccepted
         expr: >-
           sum by (route) (increase(notifyd_route_attempts_total{outcome=~"deferred|uncertain"}[20m])) > 2

@@ -1,4 +1,4 @@
-"""What holds up a route's mail: a pause, no daemon for it, an outage, or an account limit."""
+"""What holds up a route's mail: a pause, no daemon for it, an outage, a hold, or an account limit."""
 
 from notifyd.admin import reports
 from notifyd.admin.reports import Report
@@ -16,9 +16,10 @@ class Holdups:
         self._routes = settings.all_routes
         self.served = routes.served(database)
         self.pauses = routes.pauses(database)
-        # While mail waits, a daemon tries a dead relay once an interval. An older note may be out of date.
+        # A daemon renews its notes in each interval, so an older one may be out of date.
         seen_within = 3 * settings.processor.interval + 2 * max((each.timeout for each in settings.relays), default=30)
-        self.outages = [each for each in reports.outages(database, seen_within=seen_within) if self._is_in_use(each)]
+        outages, holds = reports.outages_and_holds(database, seen_within=seen_within)
+        self.outages, self.holds = list(filter(self._is_in_use, outages)), list(filter(self._is_in_use, holds))
 
     def of(self, route: str) -> Report:
         pauses = [self.pauses[name] for name in (route, routes.EVERY_ROUTE) if name in self.pauses]
@@ -28,6 +29,7 @@ class Holdups:
             # With no daemon running, as under cron, the settings at hand are the best guess.
             "has_daemon": route in (self.served or self._routes or [route]),
             "relays_down": outages,
+            "holds": [each for each in self.holds if each["route"] == route],
             "limit_reached": self._limit_reached(route, down={each["relay"] for each in outages}),
         }
 

@@ -18,5 +18,6 @@ def queue_state(database: Database, settings: CommonSettings) -> Report:
             name: (by_route.get(name) or reports.in_all([])) | holdups.of(name) for name in names if name != EVERY_ROUTE
         },
         "relays_down": holdups.outages,
+        "holds": holdups.holds,
         "relays_slow": reports.unanswered_dots(database, for_at_least=SLOW_DOT),
     }

@@ -3,8 +3,10 @@
 from collections.abc import Collection
 from typing import Any, Literal
 
+from notifyd.policy.holds import FAILURES_FOR_A_HOLD
 from notifyd.store.database import Database
 from notifyd.store.fragments import ROUTE
+from notifyd.store.relay_history import lately_accepted
 from notifyd.store.routes import EVERY_ROUTE
 
 Report = dict[str, Any]
@@ -75,10 +77,22 @@ _OUTCOMES_BY_HOUR = f"""
     GROUP BY hours.hour ORDER BY hours.hour
 """
 _OUTAGES = """
-    SELECT to_json(outages) AS outage FROM notifyd.outages
+    SELECT to_jsonb(outages) - 'holds' AS outage, ARRAY(
+        SELECT hold
+            || jsonb_build_object('relay', relay, 'route', route, 'since', to_timestamp((hold -> 'since')::float))
+        FROM jsonb_array_elements(holds) AS hold
+    ) AS holds
+    FROM notifyd.outages
     WHERE seen_at > now() - make_interval(secs => %(seen_within)s) ORDER BY relay
 """
 
+_LATEST_5XX = """
+    SELECT extract(epoch FROM (attempts -> -1 ->> 'at')::timestamptz)::float AS at, attempts -> -1 ->> 'reply' AS reply
+    FROM notifyd.queue
+    WHERE attempts -> -1 @> jsonb_build_object('relay', %(relay)s::text, 'outcome', 'deferred')
+        AND starts_with(attempts -> -1 ->> 'reply', '5')
+    ORDER BY at DESC LIMIT %(rows)s
+"""
 _UNANSWERED = """
     SELECT hand_over ->> 'relay' AS relay, count(*) AS dots,
         extract(epoch FROM now() - min(handed_over_at))::float AS oldest_s
@@ -123,8 +137,18 @@ def id_range(database: Database, table: Literal["messages", "suppressions"]) -> 
     return range(0) if found["min"] is None else range(found["min"], found["max"] + 1)
 
 
-def outages(database: Database, *, seen_within: float) -> list[Report]:
-    return [row["outage"] for row in database.execute(_OUTAGES, {"seen_within": seen_within})]
+def outages_and_holds(database: Database, *, seen_within: float) -> tuple[list[Report], list[Report]]:
+    found = database.execute(_OUTAGES, {"seen_within": seen_within})
+    return [row["outage"] for row in found if row["outage"]["reason"]], [hold for row in found for hold in row["holds"]]
+
+
+def refused_since_the_last_accepted(database: Database, relay: str, route: str) -> Report | None:
+    """The latest 5xx, if the relay has put off five rows with one and accepted nothing since."""
+    latest = database.execute(_LATEST_5XX, {"relay": relay, "rows": FAILURES_FOR_A_HOLD}, slow=True)
+    if len(latest) < FAILURES_FOR_A_HOLD:
+        return None
+    accepted_at = max((at for _, _, at in lately_accepted(database, relay, route, within=None)), default=0)
+    return latest[0] if latest[-1]["at"] > accepted_at else None
 
 
 def unanswered_dots(database: Database, *, for_at_least: float) -> list[Report]:

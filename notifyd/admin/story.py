@@ -11,6 +11,7 @@ from notifyd.admin.reports import Report
 from notifyd.admin.wording import feedback_in_words, holdups_in_words, moment, refusal_in_words
 from notifyd.config.settings import CommonSettings
 from notifyd.mail.content import Content, InvalidMail, recipients
+from notifyd.model.addresses import domain_of
 from notifyd.store import refusals, suppressions
 from notifyd.store.database import Database
 
@@ -19,7 +20,7 @@ _TIMES = ("created_at", "send_after", "expires_at", "handed_over_at", "finished_
 _NUMBERS = ("priority", "uncertain_attempts", "retry_of", "retried_as", "merged_into")
 _TRIES = {
     "sent": "Accepted by {}",
-    "deferred": "Put off by {}",
+    "deferred": "Deferred by {}",
     "rejected": "Refused by {}",
     "uncertain": "Handed to {}, which may or may not have taken it",
 }
@@ -38,14 +39,15 @@ def story(database: Database, settings: CommonSettings, row_id: int) -> Report |
     if not (found := stored_rows.story(database, row_id)):
         return None
     found["refused"] = next(map(refusal_in_words, refusals.current(database, row_id)), None)
-    if waiting := found["waiting"]:
-        reason = found["refused"] or _why(found, Holdups(database, settings).of(found["route"]))
-        found["waiting"] = {"reason": reason, "until": waiting["until"]}
-    add_feedback(database, [found])
-    found["suppressions"] = []
+    addresses = []
     with contextlib.suppress(InvalidMail):
-        people = recipients(Content(found["recipient"], found["cc"], found["bcc"]))
-        found["suppressions"] = suppressions.of_any(database, people.addresses())
+        addresses = recipients(Content(found["recipient"], found["cc"], found["bcc"])).addresses()
+    if waiting := found["waiting"]:
+        holdups = Holdups(database, settings).of(found["route"])
+        holdups["holds"] = [hold for hold in holdups["holds"] if _covers(hold, waiting, addresses)]
+        found["waiting"] = {"reason": found["refused"] or _why(found, holdups), "until": waiting["until"]}
+    add_feedback(database, [found])
+    found["suppressions"] = suppressions.of_any(database, addresses)
     found["events"] = list(_events(found))
     return found
 
@@ -114,6 +116,12 @@ def _events(row: Report) -> Iterator[Report]:
         yield event(row["purged_at"], "purged", "Its content was removed")
     if row["waiting"]:
         yield event(None, "waiting", "Waiting", row["waiting"]["reason"])
+
+
+def _covers(hold: Report, waiting: Report, addresses: list[str]) -> bool:
+    is_its_kind = hold["kind_hash"] in (None, waiting["kind_hash"])
+    is_its_domain = hold.get("domain") in (None, *map(domain_of, addresses))
+    return is_its_kind and is_its_domain and float(waiting["since"]) <= hold["covers_until"]
 
 
 def _why(row: Report, holdups: Report) -> str:

@@ -33,7 +33,21 @@ def holdups_in_words(route: str, holdups: Report) -> dict[str, str]:
         words["relay down"] = "; ".join(
             f"relay {each['relay']} is down since {moment(each['since'])}: {each['reason']}" for each in outages
         )
+    if holds := holdups["holds"]:
+        words["held"] = "; ".join(
+            f"relay {each['relay']} holds {held_mail_in_words(each)} since {moment(each['since'])}: {each['error']}"
+            for each in holds
+        )
     return words
+
+
+def held_mail_in_words(hold: Report) -> str:
+    if domain := hold.get("domain"):
+        return f"mail to {domain}"
+    if not (kind := hold["kind"]):
+        return "mail of every kind"
+    others = [f"{name} {value}" for name, value in kind.items() if value and name != "sender"]
+    return f"mail from {kind['sender'] or 'the default sender'}" + (f" ({', '.join(others)})" if others else "")
 
 
 def refusal_in_words(refusal: Report) -> str:

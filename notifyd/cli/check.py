@@ -65,14 +65,14 @@ def _findings(config: Path | None) -> Iterator[Finding]:
     yield from _template_findings(settings)
     database = Database(settings.database.url, timeout=10)
     yield from _database_findings(settings, database)
-    outages: dict[str, Report] = {}
+    refusing: dict[str, str] = {}
     with contextlib.suppress(DatabaseError):  # which has been reported
         holdups = Holdups(database, settings)
-        outages = {each["relay"]: each for each in holdups.outages}
+        refusing = dict(_refusing_relays(settings, database, holdups))
         yield from _route_findings(settings, database, holdups)
     for name, route in settings.all_routes.items():
         for relay in route.relays:
-            ok, detail = _try_relay(relay, database, outages.get(relay.name))
+            ok, detail = _try_relay(relay, database, refusing.get(relay.name))
             yield Finding(f"relay {relay.name}", ok, f"route {name}: {detail}" if settings.routes else detail)
     if settings.feedback.imap:
         yield _try_mailbox(settings.feedback.imap, database)
@@ -135,9 +135,8 @@ def _route_findings(settings: Settings, database: Database, holdups: Holdups) ->
         found: Report = holdups.of(name) | {"relays_down": []}  # each relay has a finding of its own
         if words := holdups_in_words(name, found):
             # Settings are checked before the daemon is restarted with them.
-            yield Finding(
-                f"route {name}", found["has_daemon"] or name in settings.all_routes, "; ".join(words.values())
-            )
+            is_served = found["has_daemon"] or name in settings.all_routes
+            yield Finding(f"route {name}", is_served and not found["holds"], "; ".join(words.values()))
 
 
 def _wakeups(settings: Settings, database: Database) -> tuple[bool, str]:
@@ -151,13 +150,24 @@ def _wakeups(settings: Settings, database: Database) -> tuple[bool, str]:
     return True, "an insert wakes the daemon"
 
 
-def _try_relay(relay: RelaySettings, database: Database, outage: Report | None) -> tuple[bool, str]:
+def _refusing_relays(settings: Settings, database: Database, holdups: Holdups) -> Iterator[tuple[str, str]]:
+    """Only mail can show this. A relay that still takes some addresses is not down, but the rows tell."""
+    outages = {each["relay"]: each for each in holdups.outages if each["refuses_mail"]}
+    for name, route in settings.all_routes.items():
+        for relay in route.relays:
+            if outage := outages.get(relay.name):
+                yield relay.name, f"has refused mail since {moment(outage['since'])}: {outage['reason']}"
+            elif latest := reports.refused_since_the_last_accepted(database, relay.name, name):
+                yield relay.name, f"has refused the latest mails: {latest['reply']}"
+
+
+def _try_relay(relay: RelaySettings, database: Database, refusal: str | None) -> tuple[bool, str]:
     try:
         dialer_for(relay, database).dial().close()
     except RelayUnavailable as error:
         return False, str(error)
-    if outage and outage["refuses_mail"]:
-        return False, f"it connects, but has refused mail since {moment(outage['since'])}: {outage['reason']}"
+    if refusal:
+        return False, f"it connects, but {refusal}. This ends once it accepts a mail; try `notifyd send --wait`"
     security = "no TLS" if relay.security == "none" else "TLS verified"
     login = f"logged in as {relay.username}" if relay.username else "no login"
     return True, f"connected, {security}, {login}"

@@ -66,7 +66,7 @@ def run(
             from notifyd.daemon.endpoint import MetricsServer
 
             try:
-                MetricsServer(settings.metrics.listen, daemon.database, lambda: daemon.settings.all_routes)
+                MetricsServer(settings.metrics.listen, daemon.database, lambda: daemon.settings)
             except OSError as error:
                 raise SettingsError(settings_path(config), f"metrics.listen: {error.strerror}") from None
         if once:

@@ -1,4 +1,4 @@
--- Makes notifyd's tables, or upgrades them to revision 0002. It is safe to repeat.
+-- Makes notifyd's tables, or upgrades them to revision 0003. It is safe to repeat.
 -- Generated from notifyd's migrations, so don't edit it.
 DO $notifyd$
 DECLARE
@@ -626,7 +626,70 @@ UPDATE notifyd.alembic_version SET version_num='0002' WHERE notifyd.alembic_vers
 found_revision := '0002';
 END IF;
 
-IF found_revision <> '0002' THEN
+IF found_revision = '0002' THEN
+
+-- Running upgrade 0002 -> 0003
+
+SET LOCAL statement_timeout = 0;
+        SET LOCAL lock_timeout = 0;
+        -- This holds up no INSERT, and makes autovacuum give way.
+        LOCK TABLE notifyd.queue, notifyd.outages IN SHARE UPDATE EXCLUSIVE MODE;
+        SET LOCAL lock_timeout = '300ms';
+        DO $$
+        DECLARE
+            earlier text[];
+            holders text;
+        BEGIN
+            LOOP
+                BEGIN
+                    LOCK TABLE notifyd.queue, notifyd.outages IN ACCESS EXCLUSIVE MODE;
+                    RETURN;
+                EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+                    earlier := ARRAY(SELECT virtualtransaction FROM
+    pg_locks JOIN pg_class ON relation = oid
+    WHERE relnamespace = 'notifyd'::regnamespace AND granted AND pid IS DISTINCT FROM pg_backend_pid()
+        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+);
+                    PERFORM pg_sleep(0.7);
+                    SELECT string_agg(DISTINCT pid::text, ', ') INTO holders
+                    FROM
+    pg_locks JOIN pg_class ON relation = oid
+    WHERE relnamespace = 'notifyd'::regnamespace AND granted AND pid IS DISTINCT FROM pg_backend_pid()
+        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+ AND virtualtransaction = ANY(earlier);
+                    -- Writing to a client that has gone also ends this loop.
+                    RAISE WARNING 'waiting for %', coalesce('the open transaction of process ' || holders, 'a lock');
+                END;
+            END LOOP;
+        END $$;
+
+ALTER TABLE notifyd.outages ADD COLUMN IF NOT EXISTS holds jsonb NOT NULL DEFAULT '[]';
+
+-- 1e131000 is stored in a few bytes, and spelt out in 131,001. jsonb_path_query would take quadratic time.
+CREATE OR REPLACE FUNCTION notifyd.json_text(value jsonb) RETURNS text
+LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE AS $$
+BEGIN
+    IF EXISTS (
+        SELECT FROM jsonb_array_elements(jsonb_path_query_array(value, 'strict $.** ? (@.type() == "number")')) AS one
+        WHERE length(one::text) > 100
+    ) THEN
+        RETURN '"long number"';
+    END IF;
+    RETURN value::text;
+END $$;
+
+CREATE OR REPLACE TRIGGER refuse_older_archiving AFTER DELETE ON notifyd.queue FOR EACH ROW
+    WHEN (num_nonnulls(OLD.route, OLD.return_path, OLD.template, OLD.locale, OLD.digest_key, OLD.category, OLD.data,
+            OLD.merged_into) > 0
+        AND coalesce(current_setting('notifyd.revision', true), '') = '')
+    EXECUTE FUNCTION notifyd.refuse_older_archiving();
+
+UPDATE notifyd.alembic_version SET version_num='0003' WHERE notifyd.alembic_version.version_num = '0002';
+
+found_revision := '0003';
+END IF;
+
+IF found_revision <> '0003' THEN
     RAISE EXCEPTION 'the schema notifyd is at revision %, which is newer than this script', found_revision;
 END IF;
 PERFORM set_config('lock_timeout', usual_lock_timeout, true);

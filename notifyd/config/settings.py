@@ -76,6 +76,7 @@ class RetrySettings(Table):
     base_delay: Duration = 60
     max_delay: Duration = 6 * 3600
     max_age: Period = 5 * DAY
+    reject_after: Duration = DAY
 
 
 class JanitorSettings(Table):

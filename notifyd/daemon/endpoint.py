@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
@@ -13,6 +13,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from notifyd.admin import reports
+from notifyd.admin.holdups import Holdups
+from notifyd.admin.wording import held_mail_in_words
+from notifyd.config.settings import Settings
 from notifyd.config.values import Endpoint
 from notifyd.runtime import metrics, pulse
 from notifyd.runtime.log import dropped_lines
@@ -22,9 +25,9 @@ from notifyd.store.routes import EVERY_ROUTE
 
 
 class _QueueFigures(Collector):
-    def __init__(self, database: Database, routes: Callable[[], Iterable[str]]) -> None:
+    def __init__(self, database: Database, settings: Callable[[], Settings]) -> None:
         self._database = database
-        self._routes = routes
+        self._settings = settings
 
     def collect(self) -> Iterator[Metric]:
         yield CounterMetricFamily("notifyd_log_lines_dropped", "Log lines that nobody read.", value=dropped_lines())
@@ -32,6 +35,7 @@ class _QueueFigures(Collector):
         try:
             by_route, paused_for = reports.queue_figures(self._database), reports.paused_for(self._database)
             came_back = suppressions.feedback_of_last_day(self._database)
+            holds = Holdups(self._database, self._settings()).holds
         except DatabaseError:
             yield up(value=0)
             return
@@ -48,6 +52,10 @@ class _QueueFigures(Collector):
         for kind in suppressions.KINDS:
             feedback.add_metric([kind], came_back.get(kind, 0))
         yield feedback
+        held = GaugeMetricFamily("notifyd_mail_held", "1 for each hold.", labels=["relay", "route", "mail"])
+        for labels in {(hold["relay"], hold["route"], held_mail_in_words(hold)) for hold in holds}:
+            held.add_metric(labels, 1)
+        yield held
 
     def _for_each_route(self, by_route: dict[str, reports.Report], paused_for: dict[str, float]) -> Iterator[Metric]:
         depth = GaugeMetricFamily("notifyd_route_queue_depth", "Incomplete rows.", labels=["route", "state"])
@@ -55,7 +63,9 @@ class _QueueFigures(Collector):
             "notifyd_route_oldest_due_age_seconds", "How long a row has been due.", labels=["route"]
         )
         paused = GaugeMetricFamily("notifyd_route_paused_seconds", "0 unless it is paused.", labels=["route"])
-        for route in {*self._routes(), *list(by_route)[: reports.MAX_ROUTES_SHOWN], *paused_for} - {EVERY_ROUTE}:
+        for route in {*self._settings().all_routes, *list(by_route)[: reports.MAX_ROUTES_SHOWN], *paused_for} - {
+            EVERY_ROUTE
+        }:
             figures = by_route.get(route) or reports.in_all([])
             for state in reports.QUEUE_STATES:
                 depth.add_metric([route, state], figures[state])
@@ -68,10 +78,10 @@ class MetricsServer(ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
 
-    def __init__(self, address: Endpoint, database: Database, routes: Callable[[], Iterable[str]]) -> None:
+    def __init__(self, address: Endpoint, database: Database, settings: Callable[[], Settings]) -> None:
         """Raises OSError if the address can't be had."""
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        self.queue_figures = _QueueFigures(database, routes)
+        self.queue_figures = _QueueFigures(database, settings)
         super().__init__(address, _Handler)
         threading.Thread(target=self.serve_forever, args=(60,), name="metrics", daemon=True).start()
 

@@ -3,10 +3,8 @@
 import contextlib
 
 from notifyd.delivery.prepare import Ready
-from notifyd.policy.blame import Transaction
-from notifyd.policy.dispatcher import LimitReached, Result
-from notifyd.policy.outcomes import Abandon, Defer
-from notifyd.policy.replies import Fate
+from notifyd.policy.outcomes import Abandon, Defer, LimitReached, Result, Transaction
+from notifyd.policy.replies import Meaning
 from notifyd.store.database import DatabaseDown, DatabaseError
 from notifyd.store.limits import Account, Reservation
 
@@ -40,4 +38,6 @@ class Allowance:
             return
         verdicts = result.verdicts.values() if isinstance(result, Transaction) else []
         with contextlib.suppress(DatabaseError):
-            self._account.settle(reservation, sum(each.fate in (Fate.SENT, Fate.UNCERTAIN) for each in verdicts))
+            self._account.settle(
+                reservation, sum(each.meaning in (Meaning.SENT, Meaning.UNCERTAIN) for each in verdicts)
+            )

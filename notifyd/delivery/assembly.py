@@ -34,10 +34,9 @@ class Assembly:
         database, settings = self._database, self._settings
         dialer = dialer_for(relay.settings, database)
         preparer = Preparer(Builder(settings, database, relay.settings.headers), self._claims, self._stopped)
-        history = History(database, relay.name, relay.route, janitor_interval=settings.janitor.interval)
-        return_path = (settings.mail.return_path or settings.mail.sender).address
+        history = History(database, self._driver, janitor_interval=settings.janitor.interval)
         for slot in relay.slots:
-            connection = Connection(slot, dialer, history, self._driver, return_path)
+            connection = Connection(slot, dialer, history)
             allowance = self._allowance_for(relay) if relay.settings.limits else None
             yield Sender(slot, connection, self._driver, preparer, self._writer, allowance)
 

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from typing import Concatenate, ParamSpec, TypeVar
 
 from notifyd.delivery.recorder import Recorder
-from notifyd.policy.actions import Action, Announce, Check, NoteOutage, Record, Send, WakeRun
+from notifyd.policy.actions import Action, Announce, Check, NoteTrouble, Record, Send, WakeRun
 from notifyd.policy.dispatcher import Dispatcher
 from notifyd.policy.relay import Slot
 from notifyd.runtime import metrics
@@ -19,7 +19,13 @@ Answer = TypeVar("Answer")
 Inbox = SimpleQueue[Send | Check | None]
 """A sender's work. None tells it to stop."""
 
-_LEVELS = {"relay_down": "error", "relay_slow": "warning", "relay_crowded": "debug", "route_paused": "warning"}
+_LEVELS = {
+    "mail_held": "warning",
+    "relay_down": "error",
+    "relay_slow": "warning",
+    "relay_crowded": "debug",
+    "route_paused": "warning",
+}
 
 
 class Driver:
@@ -28,11 +34,11 @@ class Driver:
         self._recorder = recorder
         self._wake_run = wake_run
         self._lock = threading.Lock()
-        self._outage_notes: dict[str, NoteOutage] = {}
+        self._trouble_notes: dict[str, NoteTrouble] = {}
         self.inboxes: dict[Slot, Inbox] = {}
         metrics.relay_up.clear()  # of the relays that a reload has removed
-        for relay in dispatcher.relays:
-            metrics.relay_up.labels(relay.name).set(not relay.health.has_outage)
+        for relay in dispatcher.relays.values():
+            metrics.relay_up.labels(relay.name).set(not relay.down_because)
             for outcome in metrics.TRY_OUTCOMES:
                 metrics.route_tries.labels(relay.route, outcome)
             self.inboxes |= {slot: SimpleQueue() for slot in relay.slots}
@@ -52,9 +58,9 @@ class Driver:
                 self._carry_out(action)
             return answer
 
-    def take_outage_notes(self) -> list[NoteOutage]:
+    def take_trouble_notes(self) -> list[NoteTrouble]:
         with self._lock:
-            notes, self._outage_notes = self._outage_notes, {}
+            notes, self._trouble_notes = self._trouble_notes, {}
             return list(notes.values())
 
     def _carry_out(self, action: Action) -> None:
@@ -65,9 +71,8 @@ class Driver:
                 self.inboxes[action.slot].put(action)
             case WakeRun():
                 self._wake_run()
-            case NoteOutage():
-                self._outage_notes[action.relay] = action
+            case NoteTrouble():
+                self._trouble_notes[action.relay] = action
+                metrics.relay_up.labels(action.relay).set(not action.down_because)
             case Announce(event, details):
                 getattr(log, _LEVELS.get(event, "info"))(event, **details)
-                if event in ("relay_down", "relay_up"):
-                    metrics.relay_up.labels(details["relay"]).set(event == "relay_up")

@@ -13,8 +13,8 @@ from notifyd.delivery.prepare import Preparer, Ready
 from notifyd.model.claimed import Claimed
 from notifyd.policy.dispatcher import Dispatcher
 from notifyd.policy.outcomes import Defer, Refuse
+from notifyd.policy.ready import LONGEST_LOAN
 from notifyd.policy.relay import Slot
-from notifyd.policy.route import LONGEST_LOAN
 from notifyd.transports.smtp.session import Envelope
 
 # Giving a follower back costs the connection. So after a late reply, none is taken for this long.

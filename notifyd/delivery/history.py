@@ -2,37 +2,43 @@
 
 import threading
 import time
-from collections.abc import Callable
 
-from notifyd.policy.blame import MOST_GUESSES
+from notifyd.delivery.driver import Driver
+from notifyd.policy.dispatcher import Dispatcher
+from notifyd.policy.relay import Slot
+from notifyd.policy.replies import Verdicts
 from notifyd.store.database import Database
-from notifyd.store.relay_history import Accepted, count_rejected, lately_accepted
+from notifyd.store.relay_history import lately_accepted, unusable_controls
 
 _FRESH_FOR = 60
 
 
 class History:
-    """Shared by one relay's senders, who read it only when something has failed."""
+    """Shared by one relay's senders, who read it only when something has failed. Raises DatabaseError."""
 
-    def __init__(self, database: Database, relay: str, route: str, *, janitor_interval: float) -> None:
+    def __init__(self, database: Database, driver: Driver, *, janitor_interval: float) -> None:
         self._database = database
-        self._relay = relay
-        self._route = route
+        self._driver = driver
         self._janitor_interval = janitor_interval
         self._lock = threading.Lock()
         self._read_at: float | None = None
         self._has_found_mail = False
 
-    def read(self, learn: Callable[[Accepted, int], None]) -> None:
-        """Raises DatabaseError. Only the first reading may have to search the whole audit table."""
+    def recall(self, slot: Slot) -> None:
+        """Only the first reading may have to search the whole audit table."""
         with self._lock:
             now = time.monotonic()
             if self._read_at is not None and self._has_found_mail and now - self._read_at < _FRESH_FOR:
                 return
             within = None if self._read_at is None else now - self._read_at + self._janitor_interval
-            accepted = lately_accepted(self._database, self._relay, self._route, within=within)
-            is_new_route = self._read_at is None and not accepted
-            guesses = count_rejected(self._database, self._route, at_most=MOST_GUESSES) if is_new_route else 0
+            accepted = lately_accepted(self._database, slot.relay.name, slot.relay.route, within=within)
             self._read_at = now
             self._has_found_mail |= bool(accepted)
-            learn(accepted, guesses)
+            self._driver.call(Dispatcher.recalled, slot, accepted)
+
+    def controls(self, slot: Slot, refused: Verdicts) -> list[str]:
+        """Each is looked up just before it is named, since a person may be erased or blocked at any time."""
+        controls = self._driver.call(Dispatcher.controls, slot, refused, ())
+        while controls and (unusable := unusable_controls(self._database, controls)):
+            controls = self._driver.call(Dispatcher.controls, slot, refused, unusable)
+        return list(controls)

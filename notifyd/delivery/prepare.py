@@ -13,8 +13,9 @@ from notifyd.mail.compose import Mail, Stamp
 from notifyd.mail.content import Content, InvalidMail, RenderingFailed, recipients
 from notifyd.model.claimed import Claimed
 from notifyd.model.rows import Status
-from notifyd.policy.outcomes import Defer, Refuse
-from notifyd.policy.replies import Fate, Verdict, Verdicts
+from notifyd.model.text import excerpt
+from notifyd.policy.outcomes import Defer, Kind, Refuse
+from notifyd.policy.replies import Meaning, Verdict, Verdicts
 from notifyd.policy.transitions import next_recipients, without
 from notifyd.runtime.log import log
 from notifyd.store.claims import Claims
@@ -25,16 +26,25 @@ Screening = Callable[[list[str], str | None], dict[str, str]]
 """From addresses and a category to those who must not get the mail, each with the reason."""
 
 
+_KIND_COLUMNS = ("sender", "return_path", "category", "template")
+
+
 @dataclass(frozen=True, slots=True)
 class Ready:
     claimed: Claimed
     mail: Mail
     envelope: Envelope
     suppressed: dict[str, str]
+    labels: tuple[str | None, ...]
+    """The row's values of _KIND_COLUMNS."""
 
     @property
     def everyone(self) -> list[str]:
         return [*self.mail.recipients, *self.mail.unusable]
+
+    def kind(self) -> Kind:
+        labels = {name: label and excerpt(label, 200) for name, label in zip(_KIND_COLUMNS, self.labels, strict=True)}
+        return {**labels, "priority": self.claimed.priority}
 
     def new_rejections(self) -> Verdicts:
         """For the recipients who are no address, unless an earlier try has recorded them."""
@@ -42,7 +52,11 @@ class Ready:
         recorded = {
             entry for entry in self.mail.unusable.keys() & standings if standings[entry]["status"] == "rejected"
         }
-        return {entry: Verdict(Fate.FINAL, why) for entry, why in self.mail.unusable.items() if entry not in recorded}
+        return {
+            entry: Verdict(Meaning.NO_ADDRESS, why)
+            for entry, why in self.mail.unusable.items()
+            if entry not in recorded
+        }
 
     def only_for(self, recipients: list[str]) -> Self:
         return replace(self, envelope=replace(self.envelope, recipients=recipients))
@@ -55,8 +69,8 @@ class Preparer:
         self._builder = builder
         self._claims = claims
         self._screening = screening
-        # Building takes several times a mail's size in memory, so large ones take turns.
-        self._building_a_large_one = threading.Lock()
+        # Building takes several times a mail's size in memory, so huge ones take turns.
+        self._building_a_huge_one = threading.Lock()
 
     def prepare(self, claimed: Claimed, *, ascii_only: bool = False) -> Ready | Refuse | Defer:
         try:
@@ -83,7 +97,7 @@ class Preparer:
         self._builder.composer.check_size(claimed.size)
         if claimed.is_huge:
             return_large_blocks_when_freed()
-        with contextlib.nullcontext() if claimed.content else self._building_a_large_one:
+        with self._building_a_huge_one if claimed.is_huge else contextlib.nullcontext():
             columns = claimed.content or self._claims.load_content(claimed)  # None if the row has changed meanwhile
             return self._ready(claimed, Content(**columns), ascii_only) if columns else Defer()
 
@@ -103,7 +117,8 @@ class Preparer:
             ascii_only=ascii_only,
         )
         if owed := next_recipients(without(row, mail.recipients, suppressed), mail.recipients):
-            return Ready(claimed, mail, Envelope(mail.return_path, owed[:MAX_RECIPIENTS], mail.data), suppressed)
+            envelope = Envelope(mail.return_path, owed[:MAX_RECIPIENTS], mail.data)
+            return Ready(claimed, mail, envelope, suppressed, tuple(getattr(content, name) for name in _KIND_COLUMNS))
         if suppressed:
             return _nobody_is_left(suppressed)
         return Refuse(Status.REJECTED, next(iter(mail.unusable.values()), "none of its recipients is left to try"))

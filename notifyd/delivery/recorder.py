@@ -1,6 +1,5 @@
 """Has each claim's outcome written, and then tells the log and the metrics."""
 
-import contextlib
 import threading
 import time
 from collections import Counter
@@ -12,11 +11,10 @@ from notifyd.delivery.writer import Write, Writer
 from notifyd.model.claimed import Claimed
 from notifyd.model.rows import Row, Status
 from notifyd.policy import transitions
-from notifyd.policy.outcomes import Abandon, Defer, Outcome, Try, Withdraw
-from notifyd.policy.replies import Fate, Stage
+from notifyd.policy.outcomes import Abandon, Defer, Outcome, TransactionResult, Withdraw
 from notifyd.runtime import events, metrics
 from notifyd.store import suppressions
-from notifyd.store.database import Database, DatabaseError
+from notifyd.store.database import Database, DatabaseDown, DatabaseError, Locked
 
 Happened = dict[str, dict[str, Any]]
 
@@ -31,12 +29,13 @@ class Recorder:
         self._on_requeued = on_requeued
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
+        self._bad_addresses: dict[str, str] = {}
 
     def record(self, claimed: Claimed, outcome: Outcome) -> None:
         at, vital = claimed.database_time(time.monotonic()), claimed.row.hand_over is not None
         happened: Happened = {}
         match outcome:
-            case Try():
+            case TransactionResult():
                 happened, vital = _count(claimed, outcome), True
             case Defer(reason, spends_try=True):
                 happened = {"deferred": {"error": reason}}
@@ -46,8 +45,11 @@ class Recorder:
                 happened = doubt_about(claimed.row)
 
         def on_written(row: Row) -> None:
-            if isinstance(outcome, Try) and "rejected" in happened:
-                self._suppress_bad_addresses(outcome)
+            if isinstance(outcome, TransactionResult) and "rejected" in happened:
+                with self._lock:
+                    self._bad_addresses |= {
+                        who: each.reason for who, each in outcome.rulings.items() if each.is_bad_address
+                    }
             self.written(row, happened)
 
         self._writer.record(
@@ -71,32 +73,39 @@ class Recorder:
             counts, self._counts = self._counts, Counter()
         return counts
 
-    def _suppress_bad_addresses(self, this: Try) -> None:
-        """If this fails, the address is only tried once more."""
-        from notifyd.policy.bad_addresses import is_bad_address  # slow to import
-
-        for address, (fate, reason, stage, *_) in this.verdicts.items():
-            if fate is Fate.FINAL and stage is Stage.RCPT and is_bad_address(None, f"RCPT: {reason}"):
-                with contextlib.suppress(DatabaseError):
-                    suppressions.add(self._database, address, reason="bounce", detail=reason)
+    def suppress_bad_addresses(self) -> bool:
+        """Not for the writer's thread, as an application may have locked an address. False if any is left for later."""
+        with self._lock:
+            waiting = dict(self._bad_addresses)
+        for address, reply in waiting.items():
+            try:
+                suppressions.add_bounce_unless_locked(self._database, address, detail=reply)
+            except (Locked, DatabaseDown):
+                continue
+            except DatabaseError:
+                pass  # the role may have only the first release's GRANTs
+            with self._lock:
+                self._bad_addresses.pop(address, None)
+        return not self._bad_addresses
 
 
 def doubt_about(row: Row) -> Happened:
     return {"uncertain": {**row.hand_over, "error": transitions.UNRECORDED}} if row.hand_over else {}
 
 
-def _count(claimed: Claimed, this: Try) -> Happened:
+def _count(claimed: Claimed, this: TransactionResult) -> Happened:
     happened: Happened = {}
     for outcome, addresses in this.outcomes().items():
-        words = {"reply" if outcome == "sent" else "error": this.verdicts[addresses[0]].reason}
+        words = {"reply" if outcome == "sent" else "error": this.rulings[addresses[0]].reason}
         happened[outcome] = {"relay": this.relay, "recipients": addresses, **words}
     if happened:
         metrics.tries.labels(next(iter(happened))).inc()
         metrics.route_tries.labels(claimed.route, next(iter(happened))).inc()
-    if new := this.suppressed and [each for each in this.suppressed if not _was_suppressed(claimed.row, each)]:
-        happened["suppressed"] = {"recipients": new, "error": f"{new[0]} {this.suppressed[new[0]]}"}
+    suppressed = this.transaction.suppressed
+    if new := [each for each in suppressed if not _was_suppressed(claimed.row, each)]:
+        happened["suppressed"] = {"recipients": new, "error": f"{new[0]} {suppressed[new[0]]}"}
     if "sent" in happened:
-        metrics.latency.observe(this.at.timestamp() - claimed.created)
+        metrics.latency.observe(this.transaction.at.timestamp() - claimed.created)
     return happened
 
 

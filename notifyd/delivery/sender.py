@@ -13,11 +13,10 @@ from notifyd.delivery.writer import Writer
 from notifyd.model.claimed import Claimed
 from notifyd.policy import transitions
 from notifyd.policy.actions import Check, Send
-from notifyd.policy.blame import Transaction
-from notifyd.policy.dispatcher import Dispatcher, Result, Unreachable
-from notifyd.policy.outcomes import Abandon, Defer, Refuse, Withdraw
+from notifyd.policy.dispatcher import Dispatcher
+from notifyd.policy.outcomes import Abandon, Defer, Refuse, Result, Transaction, Unreachable, Withdraw
 from notifyd.policy.relay import Slot
-from notifyd.policy.replies import Fate, Stage, Verdict, Verdicts
+from notifyd.policy.replies import Meaning, Stage, Verdict, Verdicts, may_have_gone
 from notifyd.runtime import pulse
 from notifyd.runtime.log import log
 from notifyd.transports.smtp.dialer import RelayUnavailable
@@ -69,7 +68,7 @@ class Sender:
         accepted = [address for address in envelope.recipients if address not in refusals]
         if not accepted:
             return refusals
-        if session.can_chain and not refusals:  # after a refusal, a control question follows the dot
+        if session.can_chain and not refusals:  # after a refusal, a control question may follow the dot
             self._followers.choose(claimed)
 
         # 3. Commit the hand-over. Without that there is no dot, and hanging up discards the mail.
@@ -129,14 +128,14 @@ class Sender:
         if not session.can_carry(ready.envelope):
             plain = self._preparer.prepare(ready.claimed, ascii_only=True)
             if isinstance(plain, Refuse):
-                return self._seen(ready, dict.fromkeys(ready.envelope.recipients, Verdict(Fate.UNFIT, plain.reason)))
+                return self._seen(ready, dict.fromkeys(ready.envelope.recipients, Verdict(Meaning.UNFIT, plain.reason)))
             if isinstance(plain, Defer):
                 return plain
             ready = plain.only_for(ready.envelope.recipients)
 
         was_used = session.transactions > 0
         verdicts = self._transact(session, ready)
-        if isinstance(verdicts, dict) and was_used and not session.is_open and _may_be_the_connections_age(verdicts):
+        if isinstance(verdicts, dict) and was_used and not session.is_open and _is_stale_connection_error(verdicts):
             verdicts = self._transact(self._connection.session_for(ready.envelope), ready)
         return verdicts if isinstance(verdicts, Withdraw) else self._seen(ready, verdicts)
 
@@ -146,6 +145,7 @@ class Sender:
         return Transaction(
             at=at,
             stamp=ready.mail.stamp,
+            kind=ready.kind(),
             everyone=ready.everyone,
             verdicts=verdicts | ready.new_rejections(),
             inquiry=inquiry,
@@ -168,8 +168,8 @@ class Sender:
             self._allowance.settle(result)
 
 
-def _may_be_the_connections_age(verdicts: Verdicts) -> bool:
+def _is_stale_connection_error(verdicts: Verdicts) -> bool:
     """Relays end connections that are old or idle, and that says nothing about them or the row."""
-    if any(each.fate in (Fate.SENT, Fate.UNCERTAIN) for each in verdicts.values()):
-        return False
-    return any(each.fate in (Fate.RELAY, Fate.DROPPED) or each.stage is Stage.MAIL for each in verdicts.values())
+    return not may_have_gone(verdicts) and any(
+        each.meaning in (Meaning.ACCOUNT, Meaning.DROPPED) or each.stage is Stage.MAIL for each in verdicts.values()
+    )

@@ -14,10 +14,11 @@ from notifyd.policy.outcomes import Withdraw
 from notifyd.runtime import pulse
 from notifyd.runtime.log import log
 from notifyd.store import leases, refusals, states
-from notifyd.store.database import Database, DatabaseDown, DatabaseError
+from notifyd.store.database import Database, DatabaseDown, DatabaseError, Locked
 
 _RETRY_DELAY = 0.2
 _WAIT_FOR_A_HAND_OVER = 0.003
+_IMPATIENT_FOR = 60
 
 Transition = Callable[[Row], Change | None]
 _HandOvers = list[tuple[Change, SimpleQueue[str | None]]]
@@ -52,6 +53,8 @@ class Writer:
         self._renew_at = math.inf
         self._last_error = ""
         self._refusals: dict[int, str] = {}
+        self._blocked_at = -math.inf
+        """When a write last waited in vain for an application's lock. For a while, no write waits again."""
         self._closed = False
 
     def hold(self, rows: list[Claimed]) -> None:
@@ -149,8 +152,14 @@ class Writer:
     def _write(self, records: list[Write], marks: list[Change]) -> list[str | None]:
         """One commit for the records and the hand-overs' marks. Returns the marks' versions."""
         changes = {record: change for record in records if (change := self._decide(record))}
+        is_impatient = time.monotonic() - self._blocked_at < _IMPATIENT_FOR
         try:
-            versions = states.write_each(self._database, [*changes.values(), *marks], on_refusal=self._refused)
+            versions = states.write_each(
+                self._database,
+                [*changes.values(), *marks],
+                on_refusal=self._refused,
+                lock_timeout=states.BRIEF_LOCK_TIMEOUT if is_impatient else states.LOCK_TIMEOUT,
+            )
         except DatabaseDown:
             for record in changes:
                 record.maybe_written = True
@@ -212,7 +221,9 @@ class Writer:
             log.error("record_refused", error=self._last_error)
 
     def _refused(self, row: Row, error: DatabaseError) -> None:
-        if self._refusals.get(row.id) != str(error):
+        if isinstance(error, Locked):  # it is written later, like a row that is itself locked
+            self._blocked_at = time.monotonic()
+        elif self._refusals.get(row.id) != str(error):
             self._refusals[row.id] = str(error)
             log.error("record_refused", id=row.id, error=str(error))
             refusals.note(self._database, row.id, "recorded", str(error))

@@ -26,16 +26,19 @@ class Merger:
         last: list[int] = []
         try:
             while (ids := statements.due(self._database, routes(), excluding=self._set_aside.ids())) != last:
-                last = ids  # the same again means that nothing can be done with them now
-                for _, digests in refusals.sparing_the_rest(ids, self._merge, self._refused) if ids else ():
-                    self._announce(digests)
+                last = ids  # stop when a pass makes no progress
+                if ids:
+                    self._merge(ids)
         except DatabaseDown:
             pass  # which has been logged, and the next run starts again
         except DatabaseError as error:
             log.error("job_failed", job="processor", error=str(error))
 
-    def _merge(self, ids: Sequence[int]) -> list[Found]:
-        return statements.merge(self._database, ids, max_age=self._max_age)
+    def _merge(self, due: list[int]) -> None:
+        def merge(only: Sequence[int] | None) -> None:
+            self._announce(statements.merge(self._database, due if only is None else only, max_age=self._max_age))
+
+        refusals.bisect_failed_batch(merge, lambda: due, self._refused)
 
     def _announce(self, digests: list[Found]) -> None:
         for each in digests:

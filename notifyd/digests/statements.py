@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from notifyd.mail.content import LONG_NUMBER
-from notifyd.store.database import BY_INDEX, Database, Found
+from notifyd.store.database import Database, Found, by_index
 from notifyd.store.fragments import COLLECTING, DIGEST_BUCKET, IN_A_GROUP, MAY_HAVE_GONE, ROUTE, UNLESS_LOCKED, WAITING
 from notifyd.store.schema import IS_CURRENT
 from notifyd.store.states import OVERDUE
@@ -50,7 +50,8 @@ _DUE = f"""
     ) AS due
 """
 # Daemons take turns, or two of them would each lock a part of one group.
-_MERGE = f"""{BY_INDEX} SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
+_MERGE = by_index(f"""
+    SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
     SELECT pg_advisory_xact_lock({_LOCK});
     WITH due AS MATERIALIZED (
         SELECT id, {DIGEST_BUCKET} AS bucket, {_GROUP} AS alike, {_JOINABLE} AS is_joinable FROM notifyd.queue
@@ -102,7 +103,7 @@ _MERGE = f"""{BY_INDEX} SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergej
         ))
     )
     SELECT id, cardinality(ids) AS count, ids[1] AS first FROM digests JOIN groups ON ids[1] = digest_lead
-"""
+""")
 _LET_GO_ALONE = f"""
     UPDATE notifyd.queue SET digest_lead = id
     WHERE id = (SELECT id FROM notifyd.queue WHERE id = %(id)s AND {COLLECTING} {UNLESS_LOCKED})
@@ -110,7 +111,7 @@ _LET_GO_ALONE = f"""
 
 
 def due(database: Database, routes: Sequence[str], *, excluding: Sequence[int]) -> list[int]:
-    found = database.execute(BY_INDEX + _DUE, {"routes": list(routes), "excluding": list(excluding)})
+    found = database.execute(by_index(_DUE), {"routes": list(routes), "excluding": list(excluding)})
     return [row["id"] for row in found]
 
 

@@ -191,3 +191,7 @@ def whole_address(text: str | None) -> str | None:
     except AddressError:
         return None
     return mailbox.address if "." in mailbox.domain else None
+
+
+def domain_of(address: str) -> str:
+    return address.rpartition("@")[2]

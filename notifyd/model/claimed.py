@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from notifyd.model.rows import Row
@@ -13,31 +12,31 @@ HUGE = 4_000_000
 """From this size on, few rows are sent at once, to save memory."""
 
 
-class Pick(Enum):
-    """Which due rows to claim. All but the first pick a probe: an untried row if there is one, else any."""
+class Scope(NamedTuple):
+    """The mail of one kind, or the mail to one domain. With neither, all mail."""
 
-    IN_ORDER = auto()
-    """By priority, then longest due."""
-    OLDEST = auto()
-    """Of the highest priority."""
-    NEWEST = auto()
-    """Of the highest priority."""
-    RANDOM = auto()
-    URGENT = auto()
-    """Only an untried row that is above `above_priority` and became due in the last `due_within` seconds."""
+    kind: int | None = None
+    """A hash of a row's sender, return path, category, template and priority."""
+    domain: str | None = None
+
+
+ALL_MAIL = Scope()
+
+Cover = tuple[tuple[Scope, float], ...]
+"""The rows that some holds cover: for each scope, those that were waiting at that time, by the database's clock."""
 
 
 class Want(NamedTuple):
-    route: str
-    pick: Pick
-    limit: int
-    above_priority: int = 0
-    due_within: float = 0
-    may_be_huge: bool = True
+    """Due rows of a route, in the usual order."""
 
-    @property
-    def is_for_a_probe(self) -> bool:
-        return self.pick not in (Pick.IN_ORDER, Pick.URGENT)
+    route: str
+    relay: str
+    limit: int
+    may_be_huge: bool = True
+    inside: tuple[Cover, ...] = ()
+    """Only rows that are in each of these."""
+    outside: Cover = ()
+    probe_for: Scope | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -48,12 +47,14 @@ class Claimed:
     claim: str
     route: str
     priority: int
+    kind: int
     size: int
     content: Columns | None
     """None for a large row, which is loaded only when its turn comes."""
     is_retry: bool
     duplicate_of: int | None
     created: float
+    waiting_since: float
     claimed_at: float
     """On the monotonic clock."""
     clock_offset: float

@@ -21,21 +21,22 @@ class Status(StrEnum):
     SUPPRESSED = "suppressed"
 
 
+RecipientStatus = Literal["pending", "deferred", "uncertain", "sent", "rejected", "skipped", "suppressed"]
+
+
 class Fault(TypedDict, total=False):
-    """The history of a failure that keeps coming, as evidence of whose fault it is."""
+    """A recipient's latest run of like failures."""
 
     fault: str
-    """The relay, the stage and the codes."""
+    """The relay, and what its replies seemed to mean."""
     since: str
-    last: str
     repeats: int
-    strikes: int
 
 
 class Standing(Fault):
     """Where one address stands: a value of `recipient_status`."""
 
-    status: Literal["pending", "deferred", "uncertain", "sent", "rejected", "skipped", "suppressed"]
+    status: RecipientStatus
     reply: NotRequired[str]
     may_have_it: NotRequired[bool]
     relay_failed: NotRequired[bool]

@@ -1,4 +1,6 @@
-"""Making other people's text safe to store, log and print."""
+"""Making other people's text safe to store, log and print, and finding words in it."""
+
+import re
 
 
 def printable(text: str) -> str:
@@ -19,3 +21,8 @@ def redacted(text: str, *secrets: str | None) -> str:
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "***")
     return text
+
+
+def words(*patterns: str) -> re.Pattern[str]:
+    """Matches any of the patterns, in any letter case."""
+    return re.compile("|".join(patterns), re.IGNORECASE)

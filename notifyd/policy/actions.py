@@ -6,7 +6,16 @@ from notifyd.model.claimed import Claimed
 from notifyd.policy.outcomes import Outcome
 from notifyd.policy.relay import Slot
 
-Event = Literal["relay_down", "relay_up", "relay_slow", "relay_crowded", "route_paused", "route_resumed"]
+Event = Literal[
+    "relay_down",
+    "relay_up",
+    "relay_slow",
+    "relay_crowded",
+    "mail_held",
+    "mail_released",
+    "route_paused",
+    "route_resumed",
+]
 
 
 class Send(NamedTuple):
@@ -15,7 +24,7 @@ class Send(NamedTuple):
 
 
 class Check(NamedTuple):
-    """Connect and ask a control question, to learn without any mail whether an outage is over."""
+    """Connect and log in, to learn without any mail whether an outage is over."""
 
     slot: Slot
 
@@ -30,17 +39,18 @@ class Announce(NamedTuple):
     details: dict[str, object]
 
 
-class NoteOutage(NamedTuple):
-    """Store it for `status`, `show` and `check`. With no reason, there is none."""
+class NoteTrouble(NamedTuple):
+    """Store a relay's state for `status`, `show` and `check`."""
 
     relay: str
     route: str
-    reason: str | None
-    refuses_mail: bool = False
+    down_because: str | None
+    refuses_mail: bool
+    holds: list[dict[str, object]]
 
 
 class WakeRun:
     """There are rows to claim, or a new time at which to call `tick`."""
 
 
-Action = Send | Check | Record | Announce | NoteOutage | WakeRun
+Action = Send | Check | Record | Announce | NoteTrouble | WakeRun

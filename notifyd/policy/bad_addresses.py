@@ -2,7 +2,7 @@
 
 import re
 
-from notifyd.policy.replies import words
+from notifyd.model.text import words
 
 MAX_DIAGNOSTIC_LENGTH = 4000
 

@@ -1,106 +1,103 @@
 """The one owner of all scheduling state. Events come in as calls, each with the time; actions go out in `actions`.
 
-It has no lock, socket, SQL or clock. `driver.py` supplies those, and the tests' simulation supplies its own.
+It has no lock, socket, SQL or clock. `delivery/driver.py` supplies those, and the tests' simulation supplies its own.
 """
 
+import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from notifyd.config.settings import Settings
-from notifyd.model.claimed import Claimed, Want
-from notifyd.policy.actions import Action, Announce, Check, Event, NoteOutage, Record, Send, WakeRun
-from notifyd.policy.blame import Ruling, Transaction
-from notifyd.policy.health import State, Trouble
-from notifyd.policy.outcomes import Defer, Outcome, Try
+from notifyd.model.claimed import Claimed, Scope, Want
+from notifyd.policy.actions import Action, Announce, Check, Event, NoteTrouble, Record, Send, WakeRun
+from notifyd.policy.holds import Hold
+from notifyd.policy.judging import judge
+from notifyd.policy.outcomes import Defer, LimitReached, Outcome, Result, Transaction, Unreachable
 from notifyd.policy.relay import Relay, Slot
-from notifyd.policy.replies import Fate, Stage
-from notifyd.policy.route import Route
+from notifyd.policy.replies import Meaning, Stage, Verdicts
+
+Accepted = list[tuple[int, list[str], float]]
+"""Mail that a relay accepted: the row's id, its recipients, and when."""
 
 
-@dataclass(frozen=True, slots=True)
-class Unreachable:
-    reason: str
+@dataclass(slots=True)
+class _Reported:
+    """What the log and the database were last told about a relay."""
 
-
-@dataclass(frozen=True, slots=True)
-class LimitReached:
-    wait: float
-    error: str | None = None
-
-
-Result = Transaction | Unreachable | LimitReached | Outcome
+    is_down: bool = False
+    holds: dict[Scope, Hold] = field(default_factory=dict)
+    has_worked: bool = False
+    at: float = -math.inf
 
 
 class Dispatcher:
     def __init__(self, settings: Settings) -> None:
         self.actions: list[Action] = []
-        self._longest_pause = settings.processor.interval
-        self._routes = {
-            name: Route(name, each, longest_pause=self._longest_pause) for name, each in settings.all_routes.items()
-        }
-        self.relays = [relay for route in self._routes.values() for relay in route.relays]
+        self.relays: dict[str, Relay] = {}
+        for route, first in settings.all_routes.items():
+            for own in first.relays:
+                earlier = [relay for relay in self.relays.values() if relay.route == route]
+                self.relays[own.name] = Relay(own, route, earlier, settings)
+        self._reported = {name: _Reported() for name in self.relays}
+        self._paused: set[str] = set()
         self._is_stopped = False
 
-    # From the run, which claims.
+    # From the processor's run, which claims.
 
     def rows_may_be_due(self, _now: float) -> None:
-        for route in self._routes.values():
-            route.may_have_due_rows = True
+        for relay in self.relays.values():
+            relay.may_have_due_rows = True
 
     def pauses_read(self, _now: float, paused: Collection[str]) -> None:
-        for route in self._routes.values():
-            if route.is_paused != (route.name in paused):
-                route.is_paused = not route.is_paused
-                event: Event = "route_paused" if route.is_paused else "route_resumed"
-                self.actions.append(Announce(event, {"route": route.name}))
-                self._give_back(route.take_all())
+        for route in sorted(self._paused.symmetric_difference(paused)):
+            self.actions.append(Announce("route_paused" if route in paused else "route_resumed", {"route": route}))
+        self._paused = set(paused)
 
     def tick(self, now: float) -> list[Want]:
         """Does whatever was only waiting for time to pass. Returns what to claim, each to be passed to `claimed`."""
-        for route in self._routes.values():
-            route.end_old_loans(now)
-            self._start_sends(route, now)
-            self._give_back(route.take_stale(now))
-            for relay in route.standbys():
-                self._start_check(relay, now)
-        for relay in self.relays:
-            was_slow, relay.is_slow = relay.is_slow, relay.is_held_by_slow_dots(now)
+        for relay in self.relays.values():
+            relay.ready.end_old_loans(now)
+            self._start_sends(relay, now)
+            self._give_back(relay, relay.ready.take_stale(now))
+            was_slow, relay.is_slow = relay.is_slow, relay.waits_for_slow_dots(now)
             if relay.is_slow and not was_slow:
-                self._announce("relay_slow", relay, connections=len(relay.busy_since()))
-        return [] if self._is_stopped else [want for route in self._routes.values() if (want := route.want(now))]
+                self._announce("relay_slow", relay, connections=relay.busy())
+            self._report(relay, now)
+        return [want for relay in self._active() for want in relay.wants(now)]
 
     def claimed(self, now: float, want: Want, rows: list[Claimed]) -> None:
-        route = self._routes[want.route]
-        route.add(want, rows)
-        self._start_sends(route, now)
+        relay = self.relays[want.relay]
+        if want.probe_for is None:
+            relay.may_have_due_rows |= len(rows) == want.limit
+        elif (hold := relay.holds.by_scope.get(want.probe_for)) and rows:
+            relay.holds.probe_claimed(hold, rows[0], now)
+        elif hold:
+            is_needed = all(each.down_because for each in (relay, *relay.earlier))
+            relay.holds.has_no_due_rows(hold, is_needed=is_needed, now=now)
+            self._report(relay, now)
+        relay.ready.add(rows)
+        self._start_sends(relay, now)
         if rows:
-            self._wake_run_if_needed(route, now)
-        elif (relay := route.next_relay(now)) and relay.health.state is State.UNREACHABLE:
-            self._start_check(relay, now)
-
-    def route_is_empty(self, now: float, name: str) -> None:
-        """The rows that made a relay seem down are gone, cancelled perhaps, and no others are left to try it with."""
-        if relay := self._routes[name].next_relay(now):
-            self._start_check(relay, now)
+            self._wake_run_if_needed(relay, now)
+        elif relay.outage and relay.openings(now):
+            self.actions.append(Check(relay.occupy_slot()))
 
     def is_idle(self, _now: float) -> bool:
-        return all(route.is_idle() for route in self._routes.values())
+        return all(relay.is_idle() for relay in self.relays.values())
+
+    def routes_worth_waiting_for(self, now: float) -> set[str]:
+        return {relay.route for relay in self._active() if relay.is_worth_waiting_for(now)}
 
     def seconds_until_tick(self, now: float) -> float:
-        return min(route.seconds_until_tick(now) for route in self._routes.values())
-
-    def routes_held_back(self, now: float) -> list[str]:
-        return [route.name for route in self._routes.values() if route.is_held_back(now)]
+        return min(relay.seconds_until_tick(now) for relay in self.relays.values())
 
     def seconds_until_needed(self, now: float, due_in: Mapping[str, float]) -> float:
         """`due_in` has, for each route, the seconds until a row is due."""
-        routes = self._routes.values()
-        checks = [relay.probe_at - now for route in routes for relay in route.standbys() if relay.health.has_outage]
-        return min([*(max(due_in[route.name], route.seconds_until_usable(now)) for route in routes), *checks])
+        return min((relay.seconds_until_needed(now, due_in[relay.route]) for relay in self._active()), default=math.inf)
 
     def give_back_all(self, _now: float) -> None:
-        for route in self._routes.values():
-            self._give_back(route.take_all())
+        for relay in self.relays.values():
+            self._give_back(relay, relay.ready.take_all())
 
     def stop(self, now: float) -> None:
         """Start no further send."""
@@ -108,14 +105,11 @@ class Dispatcher:
         self.give_back_all(now)
 
     def hand_on(self, now: float, successor: "Dispatcher") -> None:
-        """After a reload, what was known of a route or a relay stays known. An outage gets a probe at once."""
-        for name in self._routes.keys() & successor._routes:
-            successor._routes[name].is_paused = self._routes[name].is_paused
-        earlier = {relay.name: relay for relay in self.relays}
-        for relay in successor.relays:
-            if known := earlier.get(relay.name):
-                relay.health.go_on_from(known.health, now)
-                relay.pacing.go_on_from(known.pacing)
+        """After a reload."""
+        successor._paused = self._paused & {relay.route for relay in successor.relays.values()}
+        for name in self.relays.keys() & successor.relays:
+            successor.relays[name].go_on_from(self.relays[name], now)
+            successor._reported[name] = _Reported(self._reported[name].is_down, self._reported[name].holds)
 
     # From the senders.
 
@@ -123,161 +117,137 @@ class Dispatcher:
         slot.relay.pacing.charge(recipients - 1)
 
     def follower(self, now: float, slot: Slot) -> Claimed | None:
-        route = self._routes[slot.relay.route]
-        if not (claimed := route.follower(slot, now)):
-            self._start_sends(route, now)
-        self._wake_run_if_needed(route, now)
+        """A row to follow a busy sender's dot. Unless a more urgent one has come, it is the one that was lent."""
+        relay = slot.relay
+        relay.ready.end_loan(slot)
+        self._start_sends(relay, now)
+        claimed = relay.ready.take(now) if relay.has_a_follower(now) else None
+        self._wake_run_if_needed(relay, now)
         return claimed
 
     def lend(self, now: float, slot: Slot) -> Claimed | None:
-        return self._routes[slot.relay.route].lend(slot, now)
+        """The likely next follower, to be built ahead."""
+        slot.relay.ready.end_loan(slot)
+        return slot.relay.ready.lend(slot, now) if slot.relay.has_a_follower(now) else None
 
     def dot_is_late(self, _now: float, slot: Slot, sent_at: float) -> None:
         slot.dot_sent_at = sent_at
 
-    def controls(self, _now: float, slot: Slot, refused: list[str]) -> list[str]:
-        return slot.relay.blame.controls.choose(refused)
+    def recalled(self, _now: float, slot: Slot, accepted: Accepted) -> None:
+        """What the database remembers, from before a restart or from other daemons."""
+        for row_id, addresses, at in accepted:
+            slot.relay.controls.add(addresses, row_id)
+            slot.relay.blame.accepted_at = max(slot.relay.blame.accepted_at, at)
 
-    def recalled(self, _now: float, slot: Slot, accepted: list[tuple[list[str], float]], guesses: int) -> None:
-        """What the database remembers: mail that the relay accepted, or else rows rejected on a first guess."""
-        slot.relay.blame.guesses += guesses
-        for addresses, at in accepted:
-            slot.relay.blame.note_accepted(addresses, at)
+    def controls(self, _now: float, slot: Slot, refused: Verdicts, unusable: Collection[str]) -> dict[str, int]:
+        slot.relay.controls.forget(unusable)
+        return slot.relay.controls.choose(refused)
 
     def finished(self, now: float, slot: Slot, claimed: Claimed, result: Result, began: float) -> None:
         """One row's send has ended. The slot stays busy until `freed`, as a follower may be under way."""
         relay = slot.relay
         if isinstance(result, Transaction):
-            slot.dot_sent_at, slot.busy_since = None, now
-            result = self._judge(slot, claimed, result, began, now)
+            slot.dot_sent_at = None
+            relay.connected(began=began)
+            if not relay.holds.probed_by(claimed):
+                self._notice_surplus_connection(relay, result, now)
+            result = judge(relay, claimed, result, began=began, now=now)
         elif isinstance(result, Unreachable):
             self._could_not_connect(slot, result.reason, began, now)
             result = Defer(f"relay {relay.name}: {result.reason}")
         elif isinstance(result, LimitReached):
             relay.pacing.limit_reached(result.wait, now)
-            self._give_back(self._routes[relay.route].take_all())
+            self._give_back(relay, relay.ready.take_all())
             result = Defer(result.error)
-        elif relay.health.has_outage and began >= relay.health.since:
-            relay.health.was_not_asked(now)
-        self.actions.append(Record(claimed, result))
+        self._record(relay, claimed, result)
+        self._report(relay, now)
 
     def checked(self, now: float, slot: Slot, failure: str | None, began: float) -> None:
         if failure:
             self._could_not_connect(slot, failure, began, now)
         else:
-            slot.relay.health.worked(began=began)
-            self._announce_change(slot.relay, had_outage=True)
+            slot.relay.connected(began=began)
+        self._report(slot.relay, now)
 
     def freed(self, now: float, slot: Slot, is_connected: bool) -> None:
-        route = self._routes[slot.relay.route]
-        route.end_loan(slot)
-        route.may_have_due_rows |= slot.has_huge_mail  # the last claims may have passed over huge rows
-        slot.busy_since, slot.dot_sent_at, slot.is_connected, slot.has_huge_mail = None, None, is_connected, False
-        self._start_sends(route, now)
-        self._wake_run_if_needed(route, now)
+        relay = slot.relay
+        relay.ready.end_loan(slot)
+        relay.may_have_due_rows |= slot.has_huge_mail  # the last claims may have passed over huge rows
+        slot.is_busy, slot.dot_sent_at, slot.is_connected, slot.has_huge_mail = False, None, is_connected, False
+        self._start_sends(relay, now)
+        self._wake_run_if_needed(relay, now)
 
     def hung_up(self, _now: float, slot: Slot) -> None:
-        if slot.busy_since is None:
-            slot.is_connected = False
+        slot.is_connected = slot.is_busy
 
-    def _start_sends(self, route: Route, now: float) -> None:
-        if self._is_stopped or route.is_paused:
-            self._give_back(route.take_all())
-        while start := route.next_start(now):
-            relay, claimed = start
+    def _active(self) -> list[Relay]:
+        return [relay for relay in self.relays.values() if not self._is_stopped and relay.route not in self._paused]
+
+    def _start_sends(self, relay: Relay, now: float) -> None:
+        if self._is_stopped or relay.route in self._paused:
+            self._give_back(relay, relay.ready.take_all())
+        while relay.ready.rows and relay.openings(now) and now >= relay.pacing.next_start:
+            claimed = relay.ready.take(now)
             if claimed.is_huge and not relay.has_room_for_a_huge_mail():
-                self._give_back([claimed])
+                self._give_back(relay, [claimed])
             else:
-                self.actions.append(Send(relay.occupy_slot(now, for_huge_mail=claimed.is_huge), claimed))
+                self.actions.append(Send(relay.occupy_slot(for_huge_mail=claimed.is_huge), claimed))
                 relay.pacing.started(now)
 
-    def _start_check(self, relay: Relay, now: float) -> None:
-        if relay.health.has_outage and relay.openings(now) and not self._is_stopped:
-            self.actions.append(Check(relay.occupy_slot(now)))
+    def _give_back(self, relay: Relay, rows: list[Claimed]) -> None:
+        for claimed in rows:
+            self._record(relay, claimed, Defer())
 
-    def _give_back(self, rows: list[Claimed]) -> None:
-        self.actions += [Record(claimed, Defer()) for claimed in rows]
+    def _record(self, relay: Relay, claimed: Claimed, outcome: Outcome) -> None:
+        relay.holds.send_ended(claimed)
+        self.actions.append(Record(claimed, outcome))
 
-    def _wake_run_if_needed(self, route: Route, now: float) -> None:
-        if route.needs_attention(now):
+    def _wake_run_if_needed(self, relay: Relay, now: float) -> None:
+        if relay.needs_attention(now):
             self.actions.append(WakeRun())
 
-    def _judge(self, slot: Slot, claimed: Claimed, this: Transaction, began: float, now: float) -> Try:
-        relay, route = slot.relay, self._routes[slot.relay.route]
-        health, had_outage = relay.health, relay.health.has_outage
-        ruling = relay.blame.rule(claimed, this, during_outage=had_outage)
-        if this.sent():
-            health.worked(began=began)
-            self._announce_change(relay, had_outage)
-        elif ruling.trouble:
-            health.failed(ruling.trouble, began=began, now=now, may_search=route.working_relay() in (relay, None))
-            self._after_trouble(slot, ruling, ruling.trouble, this, now)
-            self._announce_change(relay, had_outage)
-        elif this.inquiry:
-            health.answered(began=began, now=now)
-            self._announce_change(relay, had_outage)
-        else:
-            health.was_not_asked(now)
-        return Try(
-            claim=claimed.claim,
-            relay=relay.name,
-            at=this.at,
-            stamp=this.stamp,
-            everyone=this.everyone,
-            verdicts=ruling.verdicts,
-            faults=ruling.faults,
-            suppressed=this.suppressed,
-            wait=self._step_aside(route, relay, ruling),
-        )
-
-    def _after_trouble(self, slot: Slot, ruling: Ruling, trouble: Trouble, this: Transaction, now: float) -> None:
-        relay, route = slot.relay, self._routes[slot.relay.route]
-        if relay.health.has_outage:
-            relay.blame.note_outage(ruling, this.at.timestamp())
-        elif len(relay.health.failed_rows) > 1:
-            self._give_back(route.take_all())  # they lie beside the rows that failed, so make poor probes
-        # Some relays refuse a surplus connection only when it is used; Microsoft 365 does so with 432.
-        refuses_connection = trouble.stage is Stage.MAIL or trouble.reason.startswith("432")
-        if refuses_connection and not trouble.spends_try and (others := len(relay.busy_since()) - 1):
-            self._crowd(relay, others, trouble.reason, now)
-
-    def _step_aside(self, route: Route, relay: Relay, ruling: Ruling) -> float:
-        """How long a row that spends no try waits, so that other rows are tried first."""
-        free = [address for address, verdict in ruling.verdicts.items() if verdict.fate is Fate.RELAY]
-        repeats = [ruling.faults[address]["repeats"] for address in free]
-        if not repeats or (ruling.trouble and relay.health.has_outage):
-            return 0  # in an outage the probes are paced, and the row keeps its place
-        if ruling.trouble and not max(repeats) and relay is not route.relays[-1]:
-            return 0  # with no other row to try, its second failure brings in the fallback
-        return min(2.0 ** min(max(repeats), 32), self._longest_pause)
-
     def _could_not_connect(self, slot: Slot, reason: str, began: float, now: float) -> None:
-        relay, had_outage = slot.relay, slot.relay.health.has_outage
-        slot.is_connected = False
+        relay, slot.is_connected = slot.relay, False
         others = sum(each.is_connected for each in relay.slots)
-        if others and not had_outage:  # if the relay is down, the last of them will find out
+        if others and not relay.outage:  # if the relay is down, the last of them will find out
             self._crowd(relay, others, reason, now)
         else:
-            relay.health.could_not_connect(reason, began=began, now=now)
-            self._announce_change(relay, had_outage)
+            relay.could_not_connect(reason, began=began, now=now)
+
+    def _notice_surplus_connection(self, relay: Relay, this: Transaction, now: float) -> None:
+        """Some relays refuse one only when it is used. Microsoft 365 does so with 432."""
+        meaning, reason, stage, codes = next(iter(this.verdicts.values()))
+        is_refused = meaning is Meaning.ACCOUNT and (stage is Stage.MAIL or (stage, codes[:3]) == (Stage.DOT, "432"))
+        if is_refused and not relay.down_because and (others := relay.busy() - 1):
+            self._crowd(relay, others, reason, now)
 
     def _crowd(self, relay: Relay, connections: int, reason: str, now: float) -> None:
         relay.pacing.crowded(connections, now)
         self._announce("relay_crowded", relay, connections=connections, error=reason)
 
-    def _announce_change(self, relay: Relay, had_outage: bool) -> None:
-        health = relay.health
-        if health.has_outage:
-            if not had_outage:
-                self._announce("relay_down", relay, error=health.reason)
-            self.actions.append(NoteOutage(relay.name, relay.route, health.reason, health.state is State.DOWN))
-        elif health.state is State.UP and (had_outage or not relay.has_worked):
-            if had_outage:
-                relay.pacing.uncrowd()
-                self._announce("relay_up", relay)
-            relay.has_worked = True  # an earlier daemon may have left a note
-            self.actions.append(NoteOutage(relay.name, relay.route, None))
+    def _report(self, relay: Relay, now: float) -> None:
+        """Tells the log what has changed. The database's note is also renewed in each interval, or it counts as old."""
+        before, reason, holds = self._reported[relay.name], relay.down_because, relay.holds.by_scope
+        has_changed = before.is_down != bool(reason) or before.holds != holds
+        has_worked = relay.worked_at > -math.inf  # which ends any note that an earlier daemon has left
+        is_old = (reason or holds) and now - before.at >= relay.longest_pause / 2
+        if self._is_stopped or not (has_changed or is_old or has_worked != before.has_worked):
+            return
+        for scope, hold in (before.holds | holds).items():
+            if (scope in holds) != (scope in before.holds):
+                event: Event = "mail_held" if scope in holds else "mail_released"
+                self._announce(event, relay, error=hold.error, **hold.subject)
+        if reason and not before.is_down:
+            self._announce("relay_down", relay, error=reason)
+        elif before.is_down and not reason:
+            relay.pacing.uncrowd()
+            self._announce("relay_up", relay)
+        if has_changed:  # these rows may be held now, or belong to a fallback
+            self._give_back(relay, relay.ready.take_all())
+            self.rows_may_be_due(now)
+        notes = [hold.note() for hold in holds.values()]
+        self.actions += [NoteTrouble(relay.name, relay.route, reason, not relay.outage, notes), WakeRun()]
+        self._reported[relay.name] = _Reported(bool(reason), dict(holds), has_worked, now)
 
     def _announce(self, event: Event, relay: Relay, **details: object) -> None:
-        if not self._is_stopped:  # after a reload, its successor speaks for the relay
-            self.actions.append(Announce(event, {"relay": relay.name, "route": relay.route, **details}))
+        self.actions.append(Announce(event, {"relay": relay.name, "route": relay.route, **details}))

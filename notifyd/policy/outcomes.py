@@ -1,39 +1,80 @@
-"""The ways in which a claim can end."""
+"""What a sender reports, and the ways in which a claim can end."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
+from enum import StrEnum, auto
+from typing import NamedTuple
 
 from notifyd.mail.compose import Stamp
 from notifyd.model.rows import Fault, Status
-from notifyd.policy.replies import Fate, Verdict
+from notifyd.policy.controls import Inquiry
+from notifyd.policy.replies import Meaning, Verdicts
 
-_OUTCOMES = {Fate.SENT: "sent", Fate.UNCERTAIN: "uncertain", Fate.TEMPORARY: "deferred", Fate.FINAL: "rejected"}
+Kind = dict[str, str | int | None]
+"""A mail's kind as people see it: its sender, return_path, category, template and priority."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Try:
-    """One SMTP transaction, once it has been decided whose fault each refusal is."""
+class Transaction:
+    """What a sender saw in one SMTP transaction."""
+
+    at: datetime
+    stamp: Stamp
+    kind: Kind
+    everyone: list[str]
+    """All of the row's recipients, whether or not they are in this transaction."""
+    verdicts: Verdicts
+    inquiry: Inquiry | None = None
+    """None if there was nothing to ask, or no control to ask with."""
+    suppressed: dict[str, str] = field(default_factory=dict)
+    """Recipients who were left out, each with the reason."""
+
+    def sent(self) -> list[str]:
+        return [address for address, verdict in self.verdicts.items() if verdict.meaning is Meaning.SENT]
+
+
+class Fate(StrEnum):
+    """What a transaction costs a recipient. The first four end that recipient's try, and are named in the log."""
+
+    SENT = auto()
+    UNCERTAIN = auto()
+    DEFERRED = auto()
+    REJECTED = auto()
+    EXCUSED = auto()
+    """It failed, and that costs no try."""
+    LATER = auto()
+    """It goes in a further transaction."""
+
+
+class Ruling(NamedTuple):
+    fate: Fate
+    reason: str
+    fault: Fault | None = None
+    """None if the failure is no evidence about this recipient, as when the relay is down."""
+    is_bad_address: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TransactionResult:
+    """A transaction, once it has been decided whose fault each failure is."""
 
     claim: str
     relay: str
-    at: datetime
-    stamp: Stamp
-    everyone: list[str]
-    """All of the row's recipients, whether or not they are in this transaction."""
-    verdicts: dict[str, Verdict]
-    faults: dict[str, Fault] = field(default_factory=dict)
-    suppressed: dict[str, str] = field(default_factory=dict)
-    """Recipients who were left out, each with the reason."""
+    transaction: Transaction
+    rulings: dict[str, Ruling]
     wait: float = 0
     """How long the row steps aside, if it spends no try."""
 
     def outcomes(self) -> dict[str, list[str]]:
-        """The recipients by outcome, the most important first. Those who got no answer have none."""
-        grouped: dict[str, list[str]] = {outcome: [] for outcome in _OUTCOMES.values()}
-        for address, verdict in self.verdicts.items():
-            if outcome := _OUTCOMES.get(verdict.fate):
-                grouped[outcome].append(address)
+        """The recipients whose try is over, by fate, the most important first."""
+        grouped: dict[str, list[str]] = {fate.value: [] for fate in _ENDS_A_TRY}
+        for address, ruling in self.rulings.items():
+            if ruling.fate in grouped:
+                grouped[ruling.fate].append(address)
         return {outcome: addresses for outcome, addresses in grouped.items() if addresses}
+
+
+_ENDS_A_TRY = (Fate.SENT, Fate.UNCERTAIN, Fate.DEFERRED, Fate.REJECTED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,4 +106,20 @@ class Abandon:
     """A bug struck during the send. The row is accounted for as if this daemon had died with it."""
 
 
-Outcome = Try | Refuse | Defer | Withdraw | Abandon
+@dataclass(frozen=True, slots=True)
+class Unreachable:
+    """No connection, TLS or login."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class LimitReached:
+    wait: float
+    error: str | None = None
+
+
+Outcome = TransactionResult | Refuse | Defer | Withdraw | Abandon
+"""What is recorded."""
+Result = Transaction | Unreachable | LimitReached | Outcome
+"""What a sender reports."""

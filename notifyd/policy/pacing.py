@@ -1,19 +1,21 @@
-"""How fast a working relay may be used: its rate and account limits, and how many connections it takes. Pure."""
+"""How fast a working relay may be used: its rate and account limits, and how many connections it takes."""
 
 import math
 
 SOON = 0.25
 """A row is claimed only if it can start within this many seconds."""
 
+FIRST_PAUSE = 1
+
 _CROWDED_FOR = 15
 # Room may come sooner than was said, when a send that is under way fails.
-_LONGEST_HOLD = 10
+_LONGEST_WAIT_FOR_ROOM = 10
 
 
 class Pacing:
     def __init__(self, *, connections: int, rate: float | None, has_limits: bool, longest_pause: float) -> None:
         self.is_limited = has_limits or rate is not None
-        self.held_until = -math.inf
+        self.full_until = -math.inf
         self._paid_until = -math.inf
         self._connections = connections
         self._rate = rate
@@ -23,7 +25,7 @@ class Pacing:
 
     @property
     def next_start(self) -> float:
-        return max(self._paid_until, self.held_until)
+        return max(self._paid_until, self.full_until)
 
     def go_on_from(self, earlier: "Pacing") -> None:
         if self._rate == earlier._rate:
@@ -34,7 +36,7 @@ class Pacing:
 
     def starts_soon(self, now: float) -> int:
         """How many sends the limits let start within SOON."""
-        if now < self.held_until:
+        if now < self.full_until:
             return 0
         if not self._rate:
             return self._connections
@@ -50,7 +52,7 @@ class Pacing:
             self._paid_until += recipients / self._rate
 
     def limit_reached(self, wait: float, now: float) -> None:
-        self.held_until = now + min(wait, _LONGEST_HOLD)
+        self.full_until = now + min(wait, _LONGEST_WAIT_FOR_ROOM)
 
     def crowded(self, connections: int, now: float) -> None:
         """The relay may allow fewer connections than are set."""
@@ -58,3 +60,7 @@ class Pacing:
 
     def uncrowd(self) -> None:
         self._crowded_until = -math.inf
+
+
+def doubled(pause: float, longest: float) -> float:
+    return min(max(FIRST_PAUSE, 2 * pause), longest)

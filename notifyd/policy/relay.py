@@ -1,18 +1,23 @@
-"""All that is known about one relay, and how many sends it may start. Pure."""
+"""All that is known about one relay: which rows it wants, how many sends it may start, and when."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from notifyd.config.relays import RelaySettings
+from notifyd.config.settings import Settings
+from notifyd.model.claimed import Want
 from notifyd.model.rows import SLOW_DOT
 from notifyd.policy.blame import Blame
-from notifyd.policy.health import ROWS_FOR_OUTAGE, Health, State
-from notifyd.policy.pacing import Pacing
+from notifyd.policy.controls import Controls
+from notifyd.policy.holds import PROBE_GAP, Holds
+from notifyd.policy.pacing import FIRST_PAUSE, SOON, Pacing, doubled
+from notifyd.policy.ready import ReadyRows
 
 MOST_HUGE_MAILS = 4
 """Under way at once, which bounds the memory however many connections there are."""
 
-# A send that takes longer is no longer waited for as evidence, so that it can't hold up an urgent row.
-_EVIDENCE_PATIENCE = 2
+_WORTH_WAITING = 5
 
 
 @dataclass(slots=True, eq=False)
@@ -21,64 +26,145 @@ class Slot:
 
     relay: "Relay" = field(repr=False)
     is_connected: bool = False
-    busy_since: float | None = None
+    is_busy: bool = False
     has_huge_mail: bool = False
     dot_sent_at: float | None = None
     """Set only once the reply is late."""
 
 
+@dataclass(frozen=True, slots=True)
+class Outage:
+    """No connection, TLS or login. The relay gets one try at a time, with a pause that doubles."""
+
+    reason: str
+    since: float
+    pause: float
+    retry_at: float
+
+
 class Relay:
-    def __init__(self, settings: RelaySettings, route: str, *, longest_pause: float, is_fallback: bool) -> None:
-        self.name = settings.name
+    def __init__(self, own: RelaySettings, route: str, earlier: "list[Relay]", settings: Settings) -> None:
+        self.name = own.name
         self.route = route
-        self.settings = settings
-        self.health = Health(longest_pause)
+        self.settings = own
+        self.earlier = earlier
+        """The relays of its route that it is a fallback for."""
+        self.has_fallback = own is not settings.all_routes[route].relays[-1]
+        self.longest_pause = longest = settings.processor.interval
         self.pacing = Pacing(
-            connections=settings.connections,
-            rate=settings.rate_limit,
-            has_limits=bool(settings.limits),
-            longest_pause=longest_pause,
+            connections=own.connections, rate=own.rate_limit, has_limits=bool(own.limits), longest_pause=longest
         )
-        self.blame = Blame(self.name, is_fallback=is_fallback)
-        self.slots = [Slot(self) for _ in range(settings.connections)]
+        self.holds = Holds(connections=own.connections, longest_pause=longest)
+        self.blame = Blame(relay=own.name, is_fallback=bool(earlier), reject_after=settings.retry.reject_after)
+        self.controls = Controls()
+        self.ready = ReadyRows()
+        self.slots = [Slot(self) for _ in range(own.connections)]
+        self.outage: Outage | None = None
+        self.worked_at = -math.inf
+        """When the latest mail that it accepted from this daemon began to be sent."""
+        self.may_have_due_rows = True
         self.is_slow = False
-        self.has_worked = False
 
     @property
-    def probe_at(self) -> float:
-        return max(self.health.probe_at, self.pacing.next_start)
+    def down_because(self) -> str | None:
+        """A relay is down while it can't be reached, or has accepted nothing since a hold began."""
+        if self.outage:
+            return self.outage.reason
+        return next((hold.error for hold in self.holds.by_scope.values() if hold.began_at > self.worked_at), None)
 
-    def busy_since(self) -> list[float]:
-        return [slot.busy_since for slot in self.slots if slot.busy_since is not None]
+    def go_on_from(self, earlier: "Relay", now: float) -> None:
+        """After a reload, what was known stays known. An outage gets a try at once."""
+        self.outage = earlier.outage and Outage(earlier.outage.reason, earlier.outage.since, 0, now)
+        self.worked_at, self.blame.recovered_at = earlier.worked_at, earlier.blame.recovered_at
+        self.holds.go_on_from(earlier.holds)
+        self.pacing.go_on_from(earlier.pacing)
 
-    def free_connections(self, now: float) -> int:
-        return max(0, self.pacing.connections(now) - len(self.busy_since()))
+    def could_not_connect(self, reason: str, *, began: float, now: float) -> None:
+        """A send that began before the outage did is old news."""
+        if not self.outage or began >= self.outage.since:
+            pause = doubled(self.outage.pause if self.outage else 0, self.longest_pause)
+            self.outage = Outage(reason, now, pause, now + pause)
+
+    def connected(self, *, began: float) -> None:
+        if self.outage and began >= self.outage.since:
+            self.outage = None
+
+    # What to claim.
+
+    def wants(self, now: float) -> Iterator[Want]:
+        """A fallback gets the rows that every earlier relay holds, or can't be reached for."""
+        inside = tuple(each.holds.cover(now) for each in self.earlier if not each.outage)
+        may_be_huge = self.has_room_for_a_huge_mail()
+        if not self.outage and self.pacing.starts_soon(now) and (hold := self.holds.next_to_probe(now)):
+            others = self.holds.not_for_probes(hold, now)
+            yield Want(self.route, self.name, 1, may_be_huge, (*inside, (hold.cover(now),)), others, hold.scope)
+        if (self.may_have_due_rows or self.outage) and (room := self.room(now)):
+            self.may_have_due_rows = False
+            yield Want(self.route, self.name, room, may_be_huge, inside, self.holds.cover(now))
+
+    def room(self, now: float) -> int:
+        """How many rows to claim: one for each free sender, and as many more as were sent in the last 0.25 s."""
+        ahead = 0 if self.outage or self.pacing.is_limited else self.ready.taken_lately(now)
+        room = min(self.openings(now), self.pacing.starts_soon(now)) + ahead - len(self.ready.rows)
+        return room if room > ahead // 2 else 0
+
+    # What may start.
+
+    def busy(self) -> int:
+        return sum(slot.is_busy for slot in self.slots)
 
     def openings(self, now: float) -> int:
-        """How many more sends its connections and its health allow."""
-        free, health = self.free_connections(now), self.health
-        if health.state is State.UP:
-            return free
-        awaited = [
-            since
-            for since in self.busy_since()
-            if (since >= health.since if health.state is State.UNREACHABLE else now - since < _EVIDENCE_PATIENCE)
-        ]
-        if health.state is State.SUSPECT:  # no more sends than it takes to find out
-            return max(0, min(free, ROWS_FOR_OUTAGE - len(health.failed_rows) - len(awaited)))
-        return min(free, int(now >= self.probe_at and not awaited))
+        if self.outage:
+            return int(now >= self.outage.retry_at and not self.busy())
+        return max(0, self.pacing.connections(now) - self.busy())
 
     def has_room_for_a_huge_mail(self) -> bool:
         return sum(slot.has_huge_mail for slot in self.slots) < MOST_HUGE_MAILS
 
-    def occupy_slot(self, now: float, *, for_huge_mail: bool = False) -> Slot:
+    def has_a_follower(self, now: float) -> bool:
+        """Only a small row with no history follows another's dot, and only if no other sender is free."""
+        if not self.ready.rows or self.outage or self.pacing.is_limited or self.openings(now):
+            return False
+        return self.ready.rows[0].content is not None and self.ready.rows[0].row.last_error is None
+
+    def occupy_slot(self, *, for_huge_mail: bool = False) -> Slot:
         """A new connection is opened only when the open ones are busy."""
-        slot = max((slot for slot in self.slots if slot.busy_since is None), key=lambda slot: slot.is_connected)
-        slot.busy_since, slot.is_connected, slot.has_huge_mail = now, True, for_huge_mail
-        if self.health.has_outage and now >= self.probe_at:
-            self.health.probe_started(now)
+        slot = max((slot for slot in self.slots if not slot.is_busy), key=lambda slot: slot.is_connected)
+        slot.is_busy, slot.is_connected, slot.has_huge_mail = True, True, for_huge_mail
         return slot
 
-    def is_held_by_slow_dots(self, now: float) -> bool:
+    def waits_for_slow_dots(self, now: float) -> bool:
         late = [slot for slot in self.slots if slot.dot_sent_at is not None and now - slot.dot_sent_at >= SLOW_DOT]
         return len(late) >= self.pacing.connections(now)
+
+    # When the processor is needed.
+
+    def is_idle(self) -> bool:
+        return not self.ready.rows and not self.busy()
+
+    def needs_attention(self, now: float) -> bool:
+        """Whether the processor has something to do now: to claim, to end its run, or to set its timer."""
+        return self.pacing.is_limited or (self.may_have_due_rows and self.room(now) > 0) or self.is_idle()
+
+    def is_worth_waiting_for(self, now: float) -> bool:
+        """Whether due rows would go soon, although none is claimed at this moment."""
+        if self.outage or self.pacing.full_until - now > _WORTH_WAITING:
+            return False
+        is_probing_quickly = self.holds.probes_are_untried and self.holds.probe_at() - now <= PROBE_GAP
+        return is_probing_quickly or self.may_have_due_rows or not self.pacing.starts_soon(now)
+
+    def seconds_until_tick(self, now: float) -> float:
+        """During a run."""
+        times = [self.pacing.full_until, self.pacing.next_start - (0 if self.ready.rows else SOON / 2)]
+        times.append(self.outage.retry_at if self.outage else self.holds.probe_at())
+        return min((time - now for time in times if time > now), default=math.inf)
+
+    def seconds_until_needed(self, now: float, due_in: float) -> float:
+        """Between runs. Held rows are always due, so beside a hold it looks for other rows each second."""
+        if self.outage:
+            wait = self.outage.retry_at - now
+        elif self.holds.by_scope:
+            wait = min(self.holds.probe_at() - now, FIRST_PAUSE)
+        else:
+            wait = due_in if all(each.outage for each in self.earlier) else math.inf
+        return max(0, wait, self.pacing.full_until - now)

@@ -1,10 +1,14 @@
-"""A first guess at what a reply means, from its code and words. `processor/blame.py` decides, by evidence."""
+"""What a reply seems to mean, from its code and words. That is only one witness: `blame.py` asks for a second."""
 
 import re
-from enum import StrEnum
+from enum import StrEnum, auto
 from typing import NamedTuple
 
-MAX_REFUSALS = 8  # since the last accepted mail: from 10 on Postfix pauses before each reply, and at 20 it hangs up
+from notifyd.model.text import words
+from notifyd.policy.bad_addresses import is_bad_address
+
+MAX_REFUSALS = 8
+"""On a connection, since its last accepted mail. From 10 on Postfix pauses before each reply, and at 20 it hangs up."""
 
 
 class Stage(StrEnum):
@@ -21,6 +25,7 @@ class Reply(NamedTuple):
     code: int
     """0 if none came; the text then says what happened instead."""
     text: str
+    timed_out: bool = False
 
     @property
     def ok(self) -> bool:
@@ -30,26 +35,34 @@ class Reply(NamedTuple):
         return f"{self.code} {self.text}".strip() if self.code else self.text
 
 
-class Fate(StrEnum):
-    SENT = "sent"
-    UNCERTAIN = "uncertain"
+class Meaning(StrEnum):
+    SENT = auto()
+    UNCERTAIN = auto()
     """The dot went out and no answer came."""
-    RELAY = "relay"
-    """The relay's or the account's fault."""
-    DROPPED = "dropped"
-    """The connection ended before the dot was taken."""
-    EXCESS = "excess"
+    LATER = auto()
     """Nobody's fault: the recipient belongs in a further transaction."""
-    TEMPORARY = "temporary"
-    UNCLEAR = "unclear"
-    """A 5xx that a wrong setting could cause."""
-    FINAL = "final"
-    UNFIT = "unfit"
-    """This relay can't take this message: it is too large, malformed, or needs an extension."""
+    ACCOUNT = auto()
+    """The relay or the account takes no mail just now."""
+    DROPPED = auto()
+    """The connection ended before the dot."""
+    TIMEOUT = auto()
+    """The envelope got no answer."""
+    TEMPORARY = auto()
+    """A 4xx, or a 5xx that points to a wrong setting or a limit."""
+    BAD_ADDRESS = auto()
+    BAD_MESSAGE = auto()
+    REFUSED = auto()
+    """Any other 5xx."""
+    UNFIT = auto()
+    """The mail is too large for this relay, or needs an extension that it lacks."""
+    NO_ADDRESS = auto()
+    """The recipient's entry can't be read as an address."""
 
 
 class Verdict(NamedTuple):
-    fate: Fate
+    """What happened to one recipient in one transaction."""
+
+    meaning: Meaning
     reason: str
     stage: Stage | None = None
     """None if the relay was never asked."""
@@ -57,17 +70,11 @@ class Verdict(NamedTuple):
     """Such as "550 5.1.1". Unlike the words, these are the same each time that one cause strikes."""
 
     @property
-    def is_5xx(self) -> bool:
-        return self.codes.startswith("5")
+    def is_failure(self) -> bool:
+        return self.stage is not None and self.meaning not in (Meaning.SENT, Meaning.LATER)
 
 
 Verdicts = dict[str, Verdict]
-
-
-def words(*patterns: str) -> re.Pattern[str]:
-    """Any of them, in any letter case."""
-    return re.compile("|".join(patterns), re.IGNORECASE)
-
 
 _ENHANCED_CODE = re.compile(r"#?[245]\.(\d{1,3}\.\d{1,3})\b")
 # A word in a quoted address or link means nothing, nor does what Postfix puts before any refusal of RCPT.
@@ -88,47 +95,58 @@ _LOGIN = words(
     r"not authenticated|must authenticate|must issue a starttls",
 )
 _ACCOUNT_CODES = words(r"4\.5$", r"7\.(8|30|57|139)$", r"2\.25[1345]$")
-_SETTINGS = words(
-    r"relay|auth|log.?in|sender|\bfrom\b|client host|\b(helo|ehlo|ip|spf|dkim|dmarc|rdns|ptr)\b",
-    r"access denied|not (permitted|allowed|verified)|(block|black).?list|blocked|spamhaus|sandbox",
+_OUR_SETTINGS = words(
+    r"relay(ing)? (access )?(is )?(denied|not)|(not|unable|permitted) (to )?relay",
+    r"log.?in\b|\bsender\b|send as\b|client host|\b(helo|ehlo)\b|not verified|sandbox|\b(your|this) account|paused",
 )
-_SOME_LIMIT = words(r"limit|quota|exceed|too many")
+_SOME_LIMIT = words(r"limit|quota|exceed|too many|\brate\b")
+_DISABLED = words(
+    r"\b(mailbox|user|recipient|address|account that you tried to reach)\b[^.:;]{0,30}"
+    r"\b(disabled|deactivated|inactive|discontinued|no longer active)",
+    r"\b(disabled|deactivated|inactive) (mailbox|user|recipient|address)",
+)
 _TOO_LARGE = ("3.4", "2.3")
-_NO_SUCH_RECIPIENT = ("1.1", "1.2", "1.3", "1.6", "1.10")
-
-
-def judge(stage: Stage, reply: Reply) -> Fate:
-    """Classify an error or a final reply."""
-    code, text, enhanced = reply.code, _NOISE.sub("", reply.text), _enhanced_code(reply)
-
-    if stage is Stage.CONNECT:
-        return Fate.RELAY
-    if stage is Stage.DOT and reply.ok:
-        return Fate.SENT
-    if not 400 <= code < 600:
-        return Fate.UNCERTAIN if stage is Stage.DOT else Fate.DROPPED
-    if code >= 500 and (enhanced in _TOO_LARGE or enhanced.startswith("6.")):
-        return Fate.UNFIT
-    if stage is Stage.RCPT and code != 421 and (fate := _about_the_recipient(code, enhanced, text)):
-        return fate
-    if _is_about_the_account(stage, code, enhanced, text):
-        return Fate.RELAY
-    if code == 421:
-        return Fate.RELAY if stage is Stage.MAIL else Fate.DROPPED
-    if code < 500:
-        return Fate.TEMPORARY
-
-    plain_refusal = code in (501, 550, 551, 552, 553) and enhanced in ("", "0.0", "1.0", "2.1", "5.0")
-    may_be_ours = _SETTINGS.search(text) or (_SOME_LIMIT.search(text) and not _THEIR_MAILBOX.search(text))
-    return Fate.FINAL if stage is Stage.RCPT and plain_refusal and not may_be_ours else Fate.UNCLEAR
+_NO_SUCH_MAILBOX = ("1.1", "1.2", "1.3", "1.6", "1.10", "2.1")
 
 
 def verdict(stage: Stage, reply: Reply) -> Verdict:
+    """For an error, or for the reply to the dot."""
     if not reply.code:
-        return Verdict(judge(stage, reply), f"{reply} (at {stage})", stage)
+        return Verdict(meaning_of(stage, reply), f"{reply} (at {stage})", stage)
     enhanced = _enhanced_code(reply)
     codes = f"{reply.code} {reply.code // 100}.{enhanced}" if enhanced else str(reply.code)
-    return Verdict(judge(stage, reply), str(reply), stage, codes)
+    return Verdict(meaning_of(stage, reply), str(reply), stage, codes)
+
+
+def may_have_gone(verdicts: Verdicts) -> bool:
+    return any(each.meaning in (Meaning.SENT, Meaning.UNCERTAIN) for each in verdicts.values())
+
+
+def meaning_of(stage: Stage, reply: Reply) -> Meaning:
+    if stage is Stage.DOT and reply.ok:
+        return Meaning.SENT
+    code, text, enhanced = reply.code, _NOISE.sub("", reply.text), _enhanced_code(reply)
+    if stage is Stage.CONNECT:
+        return Meaning.ACCOUNT
+    if reply.timed_out and stage in (Stage.MAIL, Stage.RCPT):
+        return Meaning.TIMEOUT
+    if not 400 <= code < 600:
+        return Meaning.UNCERTAIN if stage is Stage.DOT else Meaning.DROPPED
+    if code >= 500 and (enhanced in _TOO_LARGE or enhanced.startswith("6.")):
+        return Meaning.BAD_MESSAGE
+    if stage is Stage.RCPT and _has_too_many_recipients(code, enhanced, text):
+        return Meaning.LATER
+    if _is_about_the_account(stage, code, enhanced, text):
+        return Meaning.ACCOUNT
+    if code == 421:
+        return Meaning.ACCOUNT if stage is Stage.MAIL else Meaning.DROPPED
+    if code < 500 or _OUR_SETTINGS.search(text):
+        return Meaning.TEMPORARY
+    if _SOME_LIMIT.search(text):
+        return Meaning.REFUSED if _THEIR_MAILBOX.search(text) else Meaning.TEMPORARY
+    if stage is Stage.RCPT and _says_bad_address(enhanced, text, reply):
+        return Meaning.BAD_ADDRESS
+    return Meaning.REFUSED
 
 
 def _enhanced_code(reply: Reply) -> str:
@@ -136,16 +154,13 @@ def _enhanced_code(reply: Reply) -> str:
     return found[1] if (found := _ENHANCED_CODE.match(reply.text)) else ""
 
 
-def _about_the_recipient(code: int, enhanced: str, text: str) -> Fate | None:
-    if code >= 500 and enhanced in _NO_SUCH_RECIPIENT and "sender" not in text.lower():
-        return Fate.FINAL
-    if code not in (451, 452, 550, 552) or _PER_PERIOD.search(text):
-        return None
-    if enhanced == "5.3" or _TOO_MANY_RECIPIENTS.search(text):
-        return Fate.EXCESS
-    if enhanced in ("2.1", "2.2"):  # the recipient's own quota, which is not the account's
-        return Fate.TEMPORARY if code < 500 else Fate.FINAL
-    return None
+def _has_too_many_recipients(code: int, enhanced: str, text: str) -> bool:
+    says_so = enhanced == "5.3" or _TOO_MANY_RECIPIENTS.search(text)
+    return bool(says_so) and code in (451, 452, 550, 552) and not _PER_PERIOD.search(text)
+
+
+def _says_bad_address(enhanced: str, text: str, reply: Reply) -> bool:
+    return enhanced in _NO_SUCH_MAILBOX or bool(_DISABLED.search(text)) or is_bad_address(None, f"RCPT: {reply}")
 
 
 def _is_about_the_account(stage: Stage, code: int, enhanced: str, text: str) -> bool:
@@ -153,6 +168,8 @@ def _is_about_the_account(stage: Stage, code: int, enhanced: str, text: str) -> 
         return True
     if _ACCOUNT_CODES.match(enhanced) or _LOGIN.search(text):
         return True
+    if stage is Stage.RCPT and enhanced in ("2.1", "2.2"):  # the recipient's own quota
+        return False
     if (stage is Stage.RCPT or code == 552) and _THEIR_MAILBOX.search(text):
         return False
     if stage is not Stage.RCPT and (enhanced == "3.1" or (code, enhanced) == (554, "2.2")):

@@ -1,4 +1,4 @@
-"""What each event does to a row. Pure, so that the writer can ask again when the row has changed meanwhile.
+"""What each event does to a row. It is pure, so the writer can ask again when the row has changed meanwhile.
 
 A function returns None when there is nothing to write, which is what makes a record safe to repeat.
 """
@@ -8,15 +8,20 @@ from datetime import datetime
 
 from notifyd.config.settings import RetrySettings
 from notifyd.mail.compose import Stamp
-from notifyd.model.rows import MAX_ATTEMPTS, Attempt, Change, Row, Standing, Status, concluded
-from notifyd.policy.outcomes import Abandon, Defer, Outcome, Refuse, Try, Withdraw
-from notifyd.policy.replies import Fate
+from notifyd.model.rows import MAX_ATTEMPTS, Attempt, Change, RecipientStatus, Row, Standing, Status, concluded
+from notifyd.policy.outcomes import Abandon, Defer, Fate, Outcome, Refuse, Ruling, TransactionResult, Withdraw
 
 # A row whose claims keep being abandoned may be what kills the process. At this count it is set apart from
 # the rows that were claimed with it, and beyond it it spends tries.
 ABANDONED_CLAIMS_FORGIVEN = 3
 
 _WAIT_AFTER_WITHDRAWAL = 1
+_STATUS_AFTER: dict[Fate, RecipientStatus] = {
+    Fate.SENT: "sent",
+    Fate.UNCERTAIN: "uncertain",
+    Fate.DEFERRED: "deferred",
+    Fate.REJECTED: "rejected",
+}
 
 UNRECORDED = "the daemon stopped, or lost the database, between the hand-over and the relay's reply"
 
@@ -57,7 +62,7 @@ def handed_over(row: Row, relay: str, stamp: Stamp, everyone: list[str], accepte
 
 def ended(row: Row, claim: str, outcome: Outcome, at: datetime, retry: RetrySettings) -> Change | None:
     match outcome:
-        case Try():
+        case TransactionResult():
             return tried(row, outcome, retry)
         case Refuse(status, reason, suppressed):
             return refused(without(row, [*row.recipient_status, *suppressed], suppressed), claim, status, reason)
@@ -71,25 +76,25 @@ def ended(row: Row, claim: str, outcome: Outcome, at: datetime, retry: RetrySett
             return abandoned(row, claim, at, retry)
 
 
-def tried(row: Row, this: Try, retry: RetrySettings) -> Change | None:
-    outcomes = this.outcomes()
+def tried(row: Row, this: TransactionResult, retry: RetrySettings) -> Change | None:
+    seen, outcomes = this.transaction, this.outcomes()
     attempt = _attempt(this, outcomes)
     if row.claim != this.claim:
         return _accepted_late(row, attempt, outcomes["sent"]) if attempt and "sent" in outcomes else None
 
-    standings = _standings(without(row, this.everyone, this.suppressed), this.everyone)
+    standings = _standings(without(row, seen.everyone, seen.suppressed), seen.everyone)
     if not _any_pending(standings):  # a new try, which may take several transactions to reach all who are owed
         for address in row._replace(recipient_status=standings).owed():
             standings[address] = standings[address] | {"status": "pending"}
-    for address in this.verdicts:
-        standings[address] = _standing(standings[address], this, address)
+    for address, ruling in this.rulings.items():
+        standings[address] = _standing(standings[address], ruling)
     uncertain = "uncertain" in outcomes
     # The try goes on, at no further cost, while some recipients have had no answer.
     try_is_over = uncertain or not _any_pending(standings)
     row = row._replace(
-        message_id=this.stamp.message_id,
-        date_header=this.stamp.date,
-        rendering=None if row.message_id else this.stamp.rendering,  # else the hand-over has stored it
+        message_id=seen.stamp.message_id,
+        date_header=seen.stamp.date,
+        rendering=None if row.message_id else seen.stamp.rendering,  # else the hand-over has stored it
         recipient_status=standings,
         attempts=_with(row.attempts, attempt),
         uncertain_attempts=row.uncertain_attempts + uncertain,
@@ -190,28 +195,24 @@ def _any_pending(standings: dict[str, Standing]) -> bool:
     return any(each["status"] == "pending" for each in standings.values())
 
 
-def _standing(before: Standing, this: Try, address: str) -> Standing:
-    fate, reason = this.verdicts[address].fate, this.verdicts[address].reason
+def _standing(before: Standing, ruling: Ruling) -> Standing:
     if before["status"] == "sent":
         return before
-    if fate is Fate.SENT:
-        return {"status": "sent", "reply": reason}
-    standing: Standing = {"status": "deferred" if fate is Fate.TEMPORARY else "pending", "reply": reason}
-    if fate in (Fate.FINAL, Fate.UNCERTAIN):
-        standing["status"] = "rejected" if fate is Fate.FINAL else "uncertain"
-    elif address in this.faults:
-        standing = {**standing, **this.faults[address]}
-    if fate is Fate.RELAY:
-        standing["relay_failed"] = True
-    if fate is Fate.UNCERTAIN or before.get("may_have_it"):
+    standing: Standing = {"status": _STATUS_AFTER.get(ruling.fate, "pending"), "reply": ruling.reason}
+    if ruling.fate is Fate.EXCUSED:
+        standing = {**before, **standing, "relay_failed": True}
+    if ruling.fault and ruling.fate is not Fate.REJECTED:
+        standing = {**standing, **ruling.fault}
+    if ruling.fate is Fate.UNCERTAIN or (before.get("may_have_it") and ruling.fate is not Fate.SENT):
         standing["may_have_it"] = True
     return standing
 
 
-def _attempt(this: Try, outcomes: dict[str, list[str]]) -> Attempt | None:
+def _attempt(this: TransactionResult, outcomes: dict[str, list[str]]) -> Attempt | None:
     for outcome, addresses in outcomes.items():
-        reply = this.verdicts[addresses[0]].reason
-        return Attempt(at=this.at.isoformat(), claim=this.claim, relay=this.relay, outcome=outcome, reply=reply)
+        reply = this.rulings[addresses[0]].reason
+        at = this.transaction.at.isoformat()
+        return Attempt(at=at, claim=this.claim, relay=this.relay, outcome=outcome, reply=reply)
     return None
 
 
@@ -219,13 +220,17 @@ def _with(attempts: list[Attempt], attempt: Attempt | None) -> list[Attempt]:
     return [*attempts, attempt][-MAX_ATTEMPTS:] if attempt else attempts
 
 
-def _error(this: Try, standings: dict[str, Standing]) -> str | None:
+def _error(this: TransactionResult, standings: dict[str, Standing]) -> str | None:
     """What went wrong in this transaction, or else why somebody was refused earlier."""
-    for address, (fate, reason, *_) in this.verdicts.items():
-        if fate is Fate.RELAY:
+    for address, (fate, reason, *_) in this.rulings.items():
+        if fate is Fate.EXCUSED:
             return f"relay {this.relay}: {reason}"
-        if fate not in (Fate.SENT, Fate.EXCESS):
-            return f"{address}: {reason}" if len(this.everyone) > 1 and f"'{address}'" not in reason else reason
+        if fate not in (Fate.SENT, Fate.LATER):
+            return (
+                f"{address}: {reason}"
+                if len(this.transaction.everyone) > 1 and f"'{address}'" not in reason
+                else reason
+            )
     refusals = (
         f"{address}: {each.get('reply')}"
         for address, each in standings.items()

@@ -6,7 +6,7 @@ from typing import Any
 
 from notifyd.model import columns
 from notifyd.model.rows import Row
-from notifyd.store.database import BY_INDEX, Database
+from notifyd.store.database import Database, by_index
 from notifyd.store.fragments import CONTENT_SIZE, FINISHED, MAY_HAVE_REACHED_SOMEBODY
 from notifyd.store.schema import IS_CURRENT, REVISION
 from notifyd.store.states import OVERDUE, STATE, to_row
@@ -34,7 +34,8 @@ _FINISHED = f"""
     ORDER BY id LIMIT %(rows)s FOR UPDATE SKIP LOCKED
 """
 # The setting tells a trigger that this statement knows every column.
-_MOVE = f"""{BY_INDEX} SET LOCAL notifyd.revision = '{REVISION}';
+_MOVE = by_index(f"""
+    SET LOCAL notifyd.revision = '{REVISION}';
     WITH candidates AS (SELECT id, {CONTENT_SIZE} + coalesce(pg_column_size(metadata), 0) AS size {_FINISHED}),
     moved AS (
         DELETE FROM notifyd.queue WHERE id = ANY(ARRAY(
@@ -48,7 +49,7 @@ _MOVE = f"""{BY_INDEX} SET LOCAL notifyd.revision = '{REVISION}';
         RETURNING id
     )
     SELECT count(*), max(id) FROM archived
-"""
+""")
 _PURGE = f"""UPDATE notifyd.audit SET {", ".join(f"{name} = NULL" for name in columns.PURGED)}, purged_at = now()"""
 _FORGET_LEASES = """
     DELETE FROM notifyd.leases WHERE claim = ANY(ARRAY(
@@ -87,7 +88,7 @@ class Chore:
         return chosen | {"age": self.age, "rows": BATCH_ROWS, "bytes": BATCH_BYTES}
 
 
-MOVE = Chore(_MOVE, f"{BY_INDEX} SELECT id {_FINISHED}")
+MOVE = Chore(_MOVE, by_index(f"SELECT id {_FINISHED}"))
 """Moves finished rows past the id `after` to the audit table."""
 
 

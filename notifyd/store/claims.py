@@ -1,16 +1,30 @@
 """Claiming due rows, and loading what it takes to send them."""
 
 import math
-import random
 import time
 import uuid
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from notifyd.model.claimed import Claimed, Columns, Want
-from notifyd.store import picking, refusals
-from notifyd.store.database import BY_INDEX, Database, DatabaseDown, DatabaseError, Found
-from notifyd.store.fragments import CONTENT, CONTENT_SIZE, MAY_HAVE_GONE
+from notifyd.model.claimed import HUGE, Claimed, Columns, Want
+from notifyd.runtime.log import log
+from notifyd.store.database import Database, DatabaseDown, DatabaseError, Found, by_index
+from notifyd.store.fragments import (
+    CLAIMABLE,
+    COLLECTING,
+    CONTENT,
+    CONTENT_SIZE,
+    KIND,
+    MAY_HAVE_GONE,
+    ON_THE_ROUTE,
+    ROUTE,
+    UNLESS_LOCKED,
+    WAITING_SINCE,
+    priorities,
+)
+from notifyd.store.held_rows import HeldRows
+from notifyd.store.refusals import bisect_failed_batch
+from notifyd.store.schema import IS_CURRENT, REVISION
 from notifyd.store.set_aside import SetAside
 from notifyd.store.states import STATE, to_row
 
@@ -19,51 +33,116 @@ SMALL_CONTENT = 64_000
 _SET_ASIDE_FOR = 60
 _MOST_SET_ASIDE = 10_000
 
-_SMALL_ONLY = ", ".join(f"CASE WHEN size <= %(small)s THEN {sql} END AS {name}" for name, sql in CONTENT.items())
+_IN_ORDER = f"""
+    WITH {priorities("now()")}
+    SELECT id FROM priorities, LATERAL (
+        SELECT id FROM notifyd.queue
+        WHERE {ON_THE_ROUTE} AND priority = level AND due_at <= now() AND {{not_held}}
+            AND id <> ALL(%(set_aside)s::bigint[]) AND (%(may_be_huge)s OR {CONTENT_SIZE} < {HUGE})
+        ORDER BY due_at, id LIMIT %(limit)s {UNLESS_LOCKED}
+    ) AS due LIMIT %(limit)s
+"""
+_AMONG_IDS = f"SELECT id FROM notifyd.queue WHERE id = ANY(%(ids)s::bigint[]) AND {CLAIMABLE} {UNLESS_LOCKED}"
+# It returns ids alone. A large result could stall on the way to a frozen daemon, with the rows still locked.
+_CLAIM = f"""
+    WITH chosen AS (SELECT ARRAY({{rows}}) AS ids WHERE {IS_CURRENT}),
+    claimed AS (
+        UPDATE notifyd.queue SET claim = %(claim)s::uuid WHERE id = ANY((SELECT ids FROM chosen)::bigint[])
+        RETURNING id
+    ),
+    lease AS (
+        INSERT INTO notifyd.leases (claim, ends_at, revision)
+        SELECT %(claim)s::uuid, now() + make_interval(secs => %(lease)s), '{REVISION}' FROM claimed LIMIT 1
+    )
+    SELECT ids AS chosen, ARRAY(SELECT id FROM claimed) AS claimed FROM chosen
+"""
+_GIVE_BACK = by_index(f"""
+    UPDATE notifyd.queue SET claim = NULL
+    WHERE id = ANY(ARRAY(SELECT id FROM notifyd.queue WHERE claim = ANY(%(claims)s::uuid[]) {UNLESS_LOCKED}))
+""")
 
+_SMALL_ONLY = ", ".join(f"CASE WHEN size <= %(small)s THEN {sql} END AS {name}" for name, sql in CONTENT.items())
 # `notifyd retry` repeats a key on purpose, so for its rows only a later use of the key counts.
 # The `+ 0` keeps the planner from walking the primary key in search of the minimum.
-_LOAD_CLAIMED = f"""{BY_INDEX}
-    SELECT {STATE}, priority, retry_of, size, size <= %(small)s AS is_small, {_SMALL_ONLY},
+_LOAD_CLAIMED = by_index(f"""
+    SELECT {STATE}, priority, {KIND} AS kind, retry_of, size, size <= %(small)s AS is_small, {_SMALL_ONLY},
         extract(epoch FROM now())::float AS now, extract(epoch FROM created_at)::float AS created,
+        extract(epoch FROM {WAITING_SINCE})::float AS waiting_since,
         (SELECT notifyd.anybody_is_blocked()) AS anybody_is_blocked,
         CASE WHEN idempotency_key IS NOT NULL THEN (
             SELECT min(id + 0) FROM notifyd.audit
             WHERE idempotency_key = queue.idempotency_key AND id > coalesce(queue.retry_of, 0) AND {MAY_HAVE_GONE}
         ) END AS duplicate_of
     FROM notifyd.queue, LATERAL (SELECT {CONTENT_SIZE} AS size OFFSET 0) AS measured
-    WHERE id = ANY(%(ids)s::bigint[]) AND claim::text = %(claim)s
+    WHERE id = ANY(%(ids)s::bigint[]) AND claim::text = ANY(%(claims)s::text[])
     ORDER BY priority DESC, due_at, id
-"""
+""")
 _LOAD_CONTENT = f"""
     SELECT {", ".join(f"{sql} AS {name}" for name, sql in CONTENT.items())}
     FROM notifyd.queue WHERE id = %(id)s AND xmin::text = %(version)s
 """
 
+_IN_A_MINUTE = "now() + interval '60 s'"
+_SECONDS_UNTIL_DUE = f"extract(epoch FROM LEAST(GREATEST(due_at, now()), {_IN_A_MINUTE}) - now())::float"
+_NEXT_DUE = by_index(f"""
+    WITH {priorities(_IN_A_MINUTE)}
+    SELECT min({_SECONDS_UNTIL_DUE}) FROM priorities, LATERAL (
+        SELECT due_at FROM notifyd.queue
+        WHERE {ON_THE_ROUTE} AND priority = level AND id <> ALL(%(set_aside)s::bigint[]) ORDER BY due_at LIMIT 1
+    ) AS earliest
+""")
+_NEXT_DIGEST = by_index(f"""
+    SELECT min({_SECONDS_UNTIL_DUE}) FROM unnest(%(routes)s::text[]) AS name, LATERAL (
+        SELECT due_at FROM notifyd.queue WHERE {COLLECTING} AND {ROUTE} = name ORDER BY due_at LIMIT 1
+    ) AS earliest
+""")
+
 
 class Claims:
+    """Only `load_content` may be called by other threads than the one that claims."""
+
     def __init__(
         self, database: Database, *, lease: float, max_age: float, on_set_aside: Callable[[], None] = lambda: None
     ) -> None:
         """`on_set_aside` says that a claim came back short although more rows may be due."""
         self._database = database
+        self._lease = lease
+        self._max_age = max_age
         self._on_set_aside = on_set_aside
-        self._durations = {"lease": lease, "max_age": max_age}
+        self._held_rows = HeldRows(database)
         self._set_aside = SetAside(database, "claimed", seconds=_SET_ASIDE_FOR)
+        self._unloaded: list[str] = []
+        """Claims that may have been committed, and whose rows have not been loaded."""
 
     def claim(self, want: Want) -> list[Claimed]:
         """Due rows, in the order in which they should go."""
-        for choice in picking.CHOICES[want.pick]:
-            values = want._asdict() | self._durations | {"chance": random.random(), "set_aside": self._set_aside.ids()}
+        self.give_back_unloaded()
+        if not all(want.inside):
+            return []
+        in_order = _IN_ORDER.format(not_held=self._held_rows.condition_for(want))
+        values = want._asdict() | {"set_aside": self._set_aside.ids()}
+
+        def claim(only: Sequence[int] | None) -> list[int]:
+            return self._claim(in_order, values) if only is None else self._claim(_AMONG_IDS, {"ids": list(only)})
+
+        def next_ids() -> list[int]:
+            return [row["id"] for row in self._database.execute(by_index(in_order), values)]
+
+        ids = [each for claimed in bisect_failed_batch(claim, next_ids, self._refused) for each in claimed]
+        found = self._load(ids) if ids else []
+        now, self._unloaded = time.monotonic(), []
+        return [_to_claimed(each, want.route, now) for each in found]
+
+    def give_back_unloaded(self) -> None:
+        """Else those rows would wait for their lease to end, and be suspected of having killed the daemon."""
+        if claims := self._unloaded:
             try:
-                claims = [self._claim(choice, values)]
+                self._database.execute(_GIVE_BACK, {"claims": claims})
             except DatabaseDown:
                 raise
-            except DatabaseError:
-                claims = self._claim_around_refusals(choice, values)
-            if rows := [row for claim in claims if claim["ids"] for row in self._load(values | claim)]:
-                return rows
-        return []
+            except DatabaseError as error:
+                log.error("record_refused", error=str(error))
+            self._unloaded = []
 
     def load_content(self, claimed: Claimed) -> Columns | None:
         """None if the row has changed since it was claimed."""
@@ -74,45 +153,43 @@ class Claims:
 
     def seconds_until_due(self, route: str) -> float:
         """Until a waiting row is due; a minute at most, if there is any."""
-        wait = self._database.value(picking.NEXT_DUE, {"route": route, "set_aside": self._set_aside.ids()})
+        wait = self._database.value(_NEXT_DUE, {"route": route, "set_aside": self._set_aside.ids()})
         return math.inf if wait is None else float(wait)
 
     def seconds_until_a_digest(self, routes: Collection[str]) -> float:
-        wait = self._database.value(picking.NEXT_DIGEST, {"routes": list(routes)})
+        wait = self._database.value(_NEXT_DIGEST, {"routes": list(routes)})
         return math.inf if wait is None else float(wait)
 
-    def _claim(self, choice: str, values: dict[str, Any]) -> dict[str, Any]:
-        claim, ids = str(uuid.uuid4()), []
-        for found in self._database.execute(picking.claiming(choice), values | {"claim": claim}):
-            ids = found["claimed"]
-            for row_id in set(found["chosen"]).difference(ids):
+    def _claim(self, rows: str, values: dict[str, Any]) -> list[int]:
+        self._unloaded.append(claim := str(uuid.uuid4()))
+        statement = by_index(_CLAIM.format(rows=rows))
+        for found in self._database.execute(statement, values | {"claim": claim, "lease": self._lease}):
+            for row_id in set(found["chosen"]).difference(found["claimed"]):
                 self._refused(row_id, DatabaseError("a trigger on notifyd.queue skipped the update"))
-        return {"claim": claim, "ids": ids}
+            return list(found["claimed"])
+        return []
 
-    def _claim_around_refusals(self, choice: str, values: dict[str, Any]) -> list[dict[str, Any]]:
-        def claim(ids: Sequence[int]) -> dict[str, Any]:
-            return self._claim(picking.AMONG_IDS, values | {"ids": list(ids)})
+    def _load(self, ids: list[int]) -> list[Found]:
+        """If some row's text can't be read, the contents are left for the senders, and only that row suffers."""
 
-        claim([])  # raises if no row is the cause, as with a missing grant
-        ids = self._database.value(picking.choosing(choice), values)
-        return [each for _, each in refusals.sparing_the_rest(ids, claim, self._refused)]
+        def load(only: Sequence[int] | None) -> list[Found]:
+            rows = {"ids": ids, "small": SMALL_CONTENT} if only is None else {"ids": list(only), "small": -1}
+            return self._database.execute(_LOAD_CLAIMED, rows | {"claims": self._unloaded, "max_age": self._max_age})
+
+        unreadable: dict[int, DatabaseError] = {}
+        loaded = bisect_failed_batch(load, lambda: ids, unreadable.__setitem__)
+        if not unreadable:
+            return [each for found in loaded for each in found]
+        self.give_back_unloaded()
+        for row_id, error in unreadable.items():
+            self._refused(row_id, error)
+        return []
 
     def _refused(self, row_id: int, error: DatabaseError) -> None:
         if len(self._set_aside) >= _MOST_SET_ASIDE:
             raise error
         self._set_aside.refused(row_id, error)
         self._on_set_aside()
-
-    def _load(self, values: dict[str, Any]) -> list[Claimed]:
-        try:
-            found = self._database.execute(_LOAD_CLAIMED, values | {"small": SMALL_CONTENT})
-        except DatabaseDown:
-            raise
-        except DatabaseError:
-            # Some row's text can't be read. Loaded one at a time, only that row will suffer.
-            found = self._database.execute(_LOAD_CLAIMED, values | {"small": -1})
-        now = time.monotonic()
-        return [_to_claimed(each, values["route"], now) for each in found]
 
 
 def _to_claimed(found: Found, route: str, now: float) -> Claimed:
@@ -121,11 +198,13 @@ def _to_claimed(found: Found, route: str, now: float) -> Claimed:
         claim=found["claim"],
         route=route,
         priority=found["priority"],
+        kind=found["kind"],
         size=found["size"],
         content={name: found[name] for name in CONTENT} if found["is_small"] else None,
         is_retry=found["retry_of"] is not None,
         duplicate_of=found["duplicate_of"],
         created=found["created"],
+        waiting_since=found["waiting_since"],
         claimed_at=now,
         clock_offset=found["now"] - now,
         anybody_is_blocked=found["anybody_is_blocked"],

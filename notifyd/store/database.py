@@ -19,10 +19,6 @@ from notifyd.store.connecting import Connection, connect, deadlines, readable_wi
 
 SLOW_STATEMENT_TIMEOUT = 120
 
-BY_INDEX = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off;"
-"""Put before a statement that must stay cheap. A queue changes faster than its statistics, and the planner would
-scan or compile for a million rows to find ten. The settings end with the statement, so a pooler can't pass them on."""
-
 Found = dict[str, Any]
 
 _KEPT_OPEN = 5
@@ -30,6 +26,21 @@ _KEPT_OPEN = 5
 # Under a stricter default, SKIP LOCKED and the version check would meet serialization errors. This too ends with the
 # statement.
 _READ_COMMITTED = "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
+
+
+class Script(str):
+    """Several statements in one transaction. Values are bound by the client, as PostgreSQL binds them only for one."""
+
+
+def by_index(statement: str) -> Script:
+    """For a statement that must stay cheap.
+
+    A queue changes faster than its statistics, and the planner would scan a million rows to find ten. The settings end
+    with the statement, so a pooler can't pass them on.
+    """
+    return Script(
+        f"SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off; {statement}"
+    )
 
 
 class DatabaseError(Exception):
@@ -48,7 +59,11 @@ class TimedOut(DatabaseError):
     """The statement ran into statement_timeout."""
 
 
-_KINDS: dict[str | None, type[DatabaseError]] = {"42501": NotPermitted, "57014": TimedOut}
+class Locked(DatabaseError):
+    """The statement ran into lock_timeout."""
+
+
+_KINDS: dict[str | None, type[DatabaseError]] = {"42501": NotPermitted, "57014": TimedOut, "55P03": Locked}
 
 
 def explain(error: psycopg.Error) -> str:
@@ -72,9 +87,8 @@ class Database:
         timeout = SLOW_STATEMENT_TIMEOUT if slow else self.timeout
         pulse.beat(waiting_up_to=timeout)
         with self.connection(timeout) as connection:
-            # Only a query without server-side parameters may have several parts, and it costs more to send.
             kind: type[psycopg.Cursor[Found]] = psycopg.Cursor
-            if self._default_is_stricter or statement.startswith("SET LOCAL"):
+            if self._default_is_stricter or isinstance(statement, Script):
                 kind, statement = psycopg.ClientCursor, _READ_COMMITTED + statement
             cursor = kind(connection, row_factory=dict_row).execute(statement, values)
             while cursor.nextset():

@@ -19,6 +19,11 @@ MAY_HAVE_GONE = "(status IN ('done', 'partial', 'uncertain', 'merged') OR uncert
 MAY_HAVE_REACHED_SOMEBODY = """(uncertain_attempts > 0 OR recipient_status @? '$.*.status ? (@ == "sent")')"""
 ROUTE = "coalesce(nullif(lower(btrim(substr(route, 1, 100))), ''), 'default')"
 """The name of a row's route. It is cut, since an index entry that is too long would fail the INSERT."""
+KIND = """hash_array_extended(
+    ARRAY[lower(btrim(split_part(sender, '<', -1), '> ')), return_path, category, template], priority
+)"""
+"""Rows of one kind tend to fail together. A sender's name doesn't count, since it may differ for each row."""
+WAITING_SINCE = "GREATEST(created_at, send_after)"
 UNLESS_LOCKED = "FOR NO KEY UPDATE SKIP LOCKED"
 ADDRESSEES = "notifyd.addressees(recipient, cc, bcc)"
 
@@ -33,3 +38,27 @@ CONTENT_SIZE = " + ".join(
     [f"coalesce(octet_length({name}), 0)::bigint" for name in _PLAIN_CONTENT]
     + [f"coalesce(pg_column_size({name}), 0)" for name in _JSON_CONTENT]
 )
+
+ON_THE_ROUTE = f"{CLAIMABLE} AND {ROUTE} = %(route)s"
+
+_MOST_HOPS = 128
+
+
+def priorities(due_by: str) -> str:
+    """A common table of the priorities in use on a route, highest first, so that rows not yet due are never scanned.
+
+    With very many priorities the hops cost more than a scan of the index. So later ones pass over the priorities that
+    have nothing due by `due_by`.
+    """
+    return f"""
+        RECURSIVE priorities (level, hops) AS (
+            (SELECT priority, 1 FROM notifyd.queue WHERE {ON_THE_ROUTE} ORDER BY priority DESC LIMIT 1)
+            UNION ALL
+            SELECT priority, hops + 1 FROM priorities, LATERAL (
+                SELECT priority FROM notifyd.queue
+                WHERE {ON_THE_ROUTE} AND priority < level
+                    AND due_at <= CASE WHEN hops < {_MOST_HOPS} THEN 'infinity' ELSE {due_by} END
+                ORDER BY priority DESC LIMIT 1
+            ) AS lower
+        )
+    """

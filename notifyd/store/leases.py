@@ -5,7 +5,7 @@ from collections.abc import Collection
 from datetime import UTC, datetime
 
 from notifyd.model.rows import Row
-from notifyd.store.database import BY_INDEX, Database
+from notifyd.store.database import Database, by_index
 from notifyd.store.schema import REVISION
 from notifyd.store.states import STATE, to_row
 
@@ -16,19 +16,19 @@ _RENEW = f"""
 """
 _OTHERS = "claim IS NOT NULL AND claim <> ALL(%(own)s::uuid[])"
 _LEASE_END = "coalesce((SELECT ends_at FROM notifyd.leases WHERE leases.claim = queue.claim), now())"
-_ABANDONED = f"""{BY_INDEX}
+_ABANDONED = by_index(f"""
     SELECT {STATE}, extract(epoch FROM coalesce(handed_over_at, now()))::float AS at
     FROM notifyd.queue
     WHERE {_OTHERS} AND {_LEASE_END} <= now()
         AND pg_postmaster_start_time() <= now() - make_interval(secs => %(lease)s)
         AND id <> ALL(%(excluding)s::bigint[])
     ORDER BY claim LIMIT 1000
-"""
-_NEXT_END = f"""{BY_INDEX}
+""")
+_NEXT_END = by_index(f"""
     SELECT extract(epoch FROM min(ends_at) - now())::float FROM (
         SELECT {_LEASE_END} AS ends_at FROM notifyd.queue WHERE {_OTHERS} ORDER BY claim LIMIT 1000
     ) AS held
-"""
+""")
 
 
 def renew(database: Database, claims: Collection[str], *, lease: float) -> None:

@@ -9,12 +9,12 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from notifyd.config.values import LONGEST_LIMIT, Limit
-from notifyd.store.database import BY_INDEX, Database
+from notifyd.store.database import Database, by_index
 
 # Usage is kept in this many steps to a window. That bounds the rows, and lengthens a wait by one step at most.
 _STEPS = 200
 
-_ONE_AT_A_TIME = f"{BY_INDEX} SELECT pg_advisory_xact_lock(hashtextextended('notifyd limits ' || %(relay)s, 0));"
+_ONE_AT_A_TIME = "SELECT pg_advisory_xact_lock(hashtextextended('notifyd limits ' || %(relay)s, 0));"
 
 # For each limit: how much is left, and if nothing is, when that changes.
 _ROOM = """
@@ -38,7 +38,7 @@ _ROOM = """
         GROUP BY position, unit, amount
     )
 """
-_RESERVE = f"""{_ONE_AT_A_TIME}
+_RESERVE = by_index(f"""{_ONE_AT_A_TIME}
     WITH {_ROOM},
     reserved AS (
         INSERT INTO notifyd.reservations (id, relay, claim, recipients, held_until)
@@ -50,8 +50,8 @@ _RESERVE = f"""{_ONE_AT_A_TIME}
     SELECT coalesce((SELECT recipients FROM reserved), 0) AS recipients,
         coalesce(extract(epoch FROM max(frees_at) - now())::float, 0) AS wait
     FROM room
-"""
-_SETTLE = f"""{_ONE_AT_A_TIME}
+""")
+_SETTLE = by_index(f"""{_ONE_AT_A_TIME}
     DELETE FROM notifyd.reservations
     WHERE id = %(id)s OR held_until < now() - make_interval(secs => {LONGEST_LIMIT});
     DELETE FROM notifyd.usage WHERE relay = %(relay)s AND ends_at < now();
@@ -62,7 +62,7 @@ _SETTLE = f"""{_ONE_AT_A_TIME}
     WHERE %(recipients)s > 0
     ON CONFLICT (relay, span, ends_at) DO UPDATE
     SET messages = usage.messages + 1, recipients = usage.recipients + excluded.recipients
-"""
+""")
 _REACHED = f"""
     WITH {_ROOM}
     SELECT position, to_json(frees_at) AS until FROM room WHERE remaining <= 0 ORDER BY frees_at DESC LIMIT 1

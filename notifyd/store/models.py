@@ -177,17 +177,19 @@ class Lease(Base):
 
 
 class Outage(Base):
-    """A relay that a daemon found down, so that `status` and `show` can say why mail is waiting."""
+    """A relay that is down or has holds, so that `status` and `show` can say why mail is waiting."""
 
     __tablename__ = "outages"
 
     relay: Mapped[str] = mapped_column(primary_key=True)
     reason: Mapped[str]
+    """Empty unless the relay is down."""
     since: Mapped[datetime] = mapped_column(server_default=_NOW)
     seen_at: Mapped[datetime] = mapped_column(server_default=_NOW)
     route: Mapped[str] = mapped_column(server_default="default")
     refuses_mail: Mapped[bool] = mapped_column(server_default="false")
     """It takes connections and logins, so only a daemon can know."""
+    holds: Mapped[Any] = mapped_column(JSONB, server_default="[]")
 
 
 class Refusal(Base):

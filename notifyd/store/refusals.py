@@ -1,7 +1,7 @@
 """Rows that PostgreSQL won't let notifyd write, because of an application's trigger, constraint or foreign key."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
 from notifyd.store.database import Database, DatabaseDown, DatabaseError, Found
@@ -26,22 +26,33 @@ _CURRENT = f"""
 _FORGET = f"DELETE FROM notifyd.refusals WHERE NOT {_STILL_HOLDS}"
 
 
-def sparing_the_rest(
-    items: Sequence[Item], write: Callable[[Sequence[Item]], Done], on_refusal: Callable[[Item, DatabaseError], None]
-) -> Iterator[tuple[Sequence[Item], Done]]:
-    """Writes the items together. If that is refused, it halves them until each refused one stands alone."""
-    try:
-        yield items, write(items)
-    except DatabaseDown:
-        raise
-    except DatabaseError as error:
-        if not items:
+def bisect_failed_batch(
+    write: Callable[[Sequence[Item] | None], Done],
+    list_items: Callable[[], Sequence[Item]],
+    on_refusal: Callable[[Item, DatabaseError], None],
+) -> list[Done]:
+    """Calls `write(None)` for the whole batch. If that is refused, it halves it until each refused item is alone.
+
+    Raises DatabaseError if no item is the cause, as with a missing GRANT.
+    """
+
+    def write_or_halve(items: Sequence[Item] | None) -> list[Done]:
+        try:
+            return [write(items)]
+        except DatabaseDown:
             raise
-        if len(items) == 1:
-            on_refusal(items[0], error)
-            return
-        for half in (items[: len(items) // 2], items[len(items) // 2 :]):
-            yield from sparing_the_rest(half, write, on_refusal)
+        except DatabaseError as error:
+            if items is None:
+                write([])
+                if not (listed := list_items()):
+                    raise
+                return write_or_halve(listed)
+            if len(items) == 1:
+                on_refusal(items[0], error)
+                return []
+            return write_or_halve(items[: len(items) // 2]) + write_or_halve(items[len(items) // 2 :])
+
+    return write_or_halve(None)
 
 
 # No mail depends on these notes, and a role with only the first release's GRANTs can't use them. So errors pass.

@@ -11,7 +11,10 @@ from pydantic_core import to_json
 from notifyd.model.rows import Change, Row, Status
 from notifyd.store.database import Database, DatabaseError, Found
 from notifyd.store.fragments import UNLESS_LOCKED
-from notifyd.store.refusals import sparing_the_rest
+from notifyd.store.refusals import bisect_failed_batch
+
+LOCK_TIMEOUT = "2s"
+BRIEF_LOCK_TIMEOUT = "5ms"
 
 OVERDUE = """
     CASE WHEN expires_at <= now() THEN 'expires_at passed'
@@ -26,11 +29,13 @@ STATE = f"{_PUBLIC_STATE}, date_header, tries_spent, abandoned_claims, claim::te
 _READ = f"SELECT {STATE} FROM notifyd.queue WHERE id = ANY(%(ids)s::bigint[])"
 _READ_ARCHIVED = f"SELECT {_PUBLIC_STATE}, true AS archived FROM notifyd.audit WHERE id = ANY(%(ids)s::bigint[])"
 
+# An application's trigger may wait for any lock. The ids are needed first, so the limit on that is set in time.
+_IDS = "(SELECT %(ids)s::bigint[] FROM set_config('lock_timeout', %(lock_timeout)s, true))::bigint[]"
 # The UPDATE is in schema.sql. The commit must be durable even where the database is set not to wait for that.
-_WRITE = """
+_WRITE = f"""
     SELECT place AS position, new_version AS version,
         CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
-    FROM notifyd.write_states(%(changes)s::json, %(ids)s::bigint[])
+    FROM notifyd.write_states(%(changes)s::json, {_IDS})
 """
 _WRITE_ARCHIVED = f"""
     UPDATE notifyd.audit SET
@@ -41,7 +46,7 @@ _WRITE_ARCHIVED = f"""
         last_error text
     )
     WHERE audit.id = ANY(ARRAY(
-            SELECT id FROM notifyd.audit WHERE id = ANY(%(ids)s::bigint[]) {UNLESS_LOCKED}
+            SELECT id FROM notifyd.audit WHERE id = ANY({_IDS}) {UNLESS_LOCKED}
         ))
         AND audit.id = new.id AND audit.xmin::text = new.version
     RETURNING new.position, audit.xmin::text AS version
@@ -62,9 +67,11 @@ def read(database: Database, ids: list[int], *, max_age: float) -> dict[int, Row
     return rows
 
 
-def write(database: Database, changes: Sequence[Change], *, slow: bool = False) -> list[str | None]:
-    """Commit the changes together. For each, the row's new version, or None if it has changed or is locked."""
-    versions: list[str | None] = [None] * len(changes)
+def write(
+    database: Database, changes: Sequence[Change], *, lock_timeout: str = LOCK_TIMEOUT, slow: bool = False
+) -> dict[int, str]:
+    """Commit the changes together. Returns the new versions by position; none for a changed or locked row."""
+    versions: dict[int, str] = {}
     for statement, archived in ((_WRITE, False), (_WRITE_ARCHIVED, True)):
         records = [
             change.row._asdict() | {"position": position, "wait": change.wait, "hands_over": change.hands_over}
@@ -72,12 +79,9 @@ def write(database: Database, changes: Sequence[Change], *, slow: bool = False) 
             if change.row.archived == archived
         ]
         if records:
-            values = {
-                "changes": to_json(records).decode(),
-                "ids": "{" + ",".join(str(each["id"]) for each in records) + "}",  # psycopg is slow to adapt a list
-            }
-            for written in database.execute(statement, values, slow=slow):
-                versions[written["position"]] = written["version"]
+            ids = [each["id"] for each in records]
+            values = {"changes": to_json(records).decode(), "ids": ids, "lock_timeout": lock_timeout}
+            versions |= {each["position"]: each["version"] for each in database.execute(statement, values, slow=slow)}
     return versions
 
 
@@ -86,15 +90,18 @@ def write_each(
     changes: Sequence[Change],
     *,
     on_refusal: Callable[[Row, DatabaseError], None],
+    lock_timeout: str = LOCK_TIMEOUT,
     slow: bool = False,
 ) -> list[str | None]:
-    """As `write`. But a row whose write is refused, by an application's trigger for instance, stops no other."""
+    """As `write`. But a row whose write is refused or blocked, by an application's trigger perhaps, stops no other."""
+    everything = range(len(changes))
     versions: list[str | None] = [None] * len(changes)
-    for positions, written in sparing_the_rest(
-        range(len(changes)),
-        lambda some: write(database, [changes[position] for position in some], slow=slow),
-        lambda position, error: on_refusal(changes[position].row, error),
-    ):
-        for position, version in zip(positions, written, strict=True):
-            versions[position] = version
+
+    def write_some(only: Sequence[int] | None) -> None:
+        positions, timeout = (everything, lock_timeout) if only is None else (only, BRIEF_LOCK_TIMEOUT)
+        written = write(database, [changes[each] for each in positions], lock_timeout=timeout, slow=slow)
+        for place, version in written.items():
+            versions[positions[place]] = version
+
+    bisect_failed_batch(write_some, lambda: everything, lambda each, error: on_refusal(changes[each].row, error))
     return versions

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection, Sequence
 
 from notifyd.model.addresses import spellings, whole_address
-from notifyd.store.database import Database, Found, NotPermitted
+from notifyd.store.database import Database, Found, NotPermitted, Script
 from notifyd.store.fragments import LAST_ID
 
 KINDS = ("bounced", "delayed", "complained", "unsubscribed")
@@ -72,6 +72,12 @@ def newest(
 def add(database: Database, address: str, *, reason: str, category: str | None = None, detail: str | None) -> bool:
     """False if it was there already."""
     return bool(database.value(_ADD, {"address": address, "category": category, "reason": reason, "detail": detail}))
+
+
+def add_bounce_unless_locked(database: Database, address: str, *, detail: str) -> None:
+    """Raises Locked, as when an open transaction has reported this address."""
+    values = {"address": address, "category": None, "reason": "bounce", "detail": detail}
+    database.execute(Script(f"SET LOCAL lock_timeout = '1ms'; {_ADD}"), values)
 
 
 def remove(database: Database, address: str, *, category: str | None, reason: str | None) -> list[Found]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from flask import g
 
-from notifyd.store.database import Database, Found
+from notifyd.store.database import Database, Found, Script
 
 PAGE_SECONDS = 0.75
 _LEAST = 0.05
@@ -25,4 +25,4 @@ class TimeLimitedDatabase(Database):
         """Raises TimedOut."""
         milliseconds = int(1000 * max(seconds_left(), _LEAST))
         settings = f"SET LOCAL statement_timeout = {milliseconds}; SET LOCAL jit = off; SET TRANSACTION READ ONLY;"
-        return super().execute(settings + statement, values)
+        return super().execute(Script(settings + statement), values)

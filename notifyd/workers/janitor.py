@@ -10,7 +10,7 @@ from notifyd.runtime import events
 from notifyd.runtime.log import log
 from notifyd.store import archive, refusals, states
 from notifyd.store.archive import Chore
-from notifyd.store.database import Database, DatabaseDown, DatabaseError
+from notifyd.store.database import Database, DatabaseError
 from notifyd.store.schema import require_current_schema
 
 
@@ -63,23 +63,18 @@ class Janitor:
             refused.append(row_id)
             self._note(step, row_id, error)
 
-        def batch(only: Sequence[int] | None = None) -> tuple[int, int]:
+        def batch(only: Sequence[int] | None) -> tuple[int, int]:
             return chore.do(self._database, after=after, excluding=refused, only=only)
 
+        def next_ids() -> list[int]:
+            return chore.next_ids(self._database, after=after, excluding=refused)
+
         while not self._stopping.is_set():
-            try:
-                count, after = batch()
-                if not count:
-                    break
-            except DatabaseDown:
-                raise
-            except DatabaseError:
-                batch([])  # raises if no row is the cause, as with a missing grant
-                ids = chore.next_ids(self._database, after=after, excluding=refused)
-                if not ids:
-                    raise
-                count = sum(done for _, (done, _) in refusals.sparing_the_rest(ids, batch, on_refusal))
-            total += count
+            done = refusals.bisect_failed_batch(batch, next_ids, on_refusal)
+            if done and not any(count for count, _ in done):
+                break
+            total += sum(count for count, _ in done)
+            after = max((last_id for _, last_id in done), default=after)
         return total
 
     def _note(self, step: refusals.Step, row_id: int, error: DatabaseError) -> None:

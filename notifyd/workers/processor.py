@@ -1,7 +1,6 @@
 """The processor: sets its threads to work, and claims due rows for them until none is left."""
 
 import functools
-import math
 import threading
 import time
 from collections import Counter
@@ -22,7 +21,7 @@ from notifyd.runtime.log import log
 from notifyd.store import leases, routes
 from notifyd.store.claims import Claims
 from notifyd.store.database import Database
-from notifyd.store.relay_history import note_outage
+from notifyd.store.relay_history import note_trouble
 
 if TYPE_CHECKING:
     from notifyd.digests.merger import Merger
@@ -48,6 +47,7 @@ class Processor:
         self._stopping = threading.Event()
         self._running = threading.Lock()
         self._poll_at = 0.0
+        self._has_addresses_to_suppress = False
         self._merging = threading.Event()
         self._max_age = settings.retry.max_age
         self._routes = list(settings.all_routes)
@@ -68,7 +68,7 @@ class Processor:
         assembly = Assembly(database, settings, self._claims, self._writer, self._driver)
         self._senders = [
             self._start_thread(f"sender for {relay.name}", sender.run)
-            for relay in dispatcher.relays
+            for relay in dispatcher.relays.values()
             for sender in assembly.senders_of(relay)
         ]
 
@@ -86,6 +86,7 @@ class Processor:
         finally:
             self._driver.call(Dispatcher.give_back_all)
             self._running.release()
+        self._has_addresses_to_suppress = not self._recorder.suppress_bad_addresses()
         return self._recorder.take_counts()
 
     def wake(self) -> None:
@@ -98,7 +99,8 @@ class Processor:
         due_in = {route: self._claims.seconds_until_due(route) for route in self._routes}
         sending = self._driver.call(Dispatcher.seconds_until_needed, due_in)
         taking_over = leases.seconds_until_one_ends(self._database, self._writer.own_claims())
-        soonest = min(sending, taking_over, self._claims.seconds_until_a_digest(self._active_routes()), DAY)
+        merging = self._claims.seconds_until_a_digest(self._active_routes())
+        soonest = min(sending, taking_over, merging, _POLL if self._has_addresses_to_suppress else DAY)
         # What is due and wasn't done is locked, and looking again at once would spin.
         return soonest if soonest > 0 else _POLL
 
@@ -118,6 +120,7 @@ class Processor:
         if unfinished := self._writer.close(max(0, deadline - time.monotonic())):
             log.warning("shutdown_incomplete", ids=unfinished[:100])
             return
+        self._recorder.suppress_bad_addresses()
         for inbox in self._driver.inboxes.values():
             inbox.put(None)
         for sender in self._senders:
@@ -128,8 +131,8 @@ class Processor:
         """False when the run is over."""
         self._wake.clear()
         is_settled = self._driver.call(Dispatcher.is_idle) and self._writer.is_settled()
-        for note in self._driver.take_outage_notes():
-            note_outage(self._database, *note)
+        for note in self._driver.take_trouble_notes():
+            note_trouble(self._database, *note)
         if time.monotonic() >= self._poll_at:
             self._poll()
         is_settled = is_settled and not self._merging.is_set()
@@ -142,13 +145,12 @@ class Processor:
             rows = self._claims.claim(want)
             self._writer.hold(rows)
             self._driver.call(Dispatcher.claimed, want, rows)
-            if not rows and want.is_for_a_probe and self._claims.seconds_until_due(want.route) == math.inf:
-                self._driver.call(Dispatcher.route_is_empty, want.route)
             is_settled = is_settled and not rows
         if not is_settled or self._rows_may_be_due.is_set() or not self._driver.call(Dispatcher.is_idle):
             return True
         return any(
-            not self._claims.seconds_until_due(route) for route in self._driver.call(Dispatcher.routes_held_back)
+            not self._claims.seconds_until_due(route)
+            for route in self._driver.call(Dispatcher.routes_worth_waiting_for)
         )
 
     def _poll(self) -> None:
@@ -156,6 +158,8 @@ class Processor:
         self._rows_may_be_due.set()
         self._read_pauses()
         self._presence.renew()
+        self._recorder.suppress_bad_addresses()
+        self._claims.give_back_unloaded()
         self._takeover.run(self._writer.own_claims())
         self._merge_digests()
         metrics.last_success.labels("processor").set_to_current_time()

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from notifyd.model.claimed import Pick, Want
+from notifyd.model.claimed import Want
 from notifyd.store.claims import Claims
 from tests.support.network import free_port
 from tests.support.relay import Relay
@@ -86,7 +86,7 @@ def test_a_claim_reads_no_more_rows_in_a_longer_queue(site, database, route, pri
         site.insert()
         with database.connection(30) as connection, connection.transaction():
             database.connection = lambda _: contextlib.nullcontext(connection)
-            assert len(Claims(database, lease=30, max_age=3600).claim(Want("default", Pick.IN_ORDER, 5))) == 1
+            assert len(Claims(database, lease=30, max_age=3600).claim(Want("default", "relay", 5))) == 1
             del database.connection
             [(read,)] = connection.execute(
                 "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_all_tables WHERE relname = 'queue'"

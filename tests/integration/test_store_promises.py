@@ -20,10 +20,9 @@ from hypothesis.stateful import (
 )
 
 from notifyd.mail.compose import Stamp
-from notifyd.model.claimed import Claimed, Pick, Want
+from notifyd.model.claimed import Claimed, Want
 from notifyd.policy import transitions
-from notifyd.policy.outcomes import Try
-from notifyd.policy.replies import Fate, Verdict
+from notifyd.policy.outcomes import Fate, Ruling, Transaction, TransactionResult
 from notifyd.store import leases, states
 from notifyd.store.claims import Claims
 from notifyd.workers.janitor import Janitor
@@ -32,8 +31,8 @@ EVERYONE = ["ana@example.com", "bo@example.com"]
 picks = st.integers(0, 5)
 new_rows = {"tries": st.sampled_from([3, 2, 1]), "resend": st.sampled_from([True, True, False])}
 answers = {
-    "bo": st.sampled_from([None, Fate.FINAL, Fate.TEMPORARY, Fate.EXCESS]),
-    "dot": st.sampled_from([Fate.SENT, Fate.SENT, Fate.UNCERTAIN, Fate.TEMPORARY, Fate.RELAY]),
+    "bo": st.sampled_from([None, Fate.REJECTED, Fate.DEFERRED, Fate.LATER]),
+    "dot": st.sampled_from([Fate.SENT, Fate.SENT, Fate.UNCERTAIN, Fate.DEFERRED, Fate.EXCUSED]),
     "kept": st.booleans(),
 }
 
@@ -41,7 +40,7 @@ answers = {
 @dataclass(eq=False)
 class Send:
     claimed: Claimed
-    this: Try | None = None
+    this: TransactionResult | None = None
 
 
 class Store(RuleBasedStateMachine):
@@ -57,7 +56,7 @@ class Store(RuleBasedStateMachine):
         self.cancelled = set()
 
     def write(self, row, transition):
-        while (change := transition(row)) and not states.write(self.database, [change])[0]:
+        while (change := transition(row)) and not states.write(self.database, [change]):
             row = states.read(self.database, [row.id], max_age=3600)[row.id]
 
     @initialize(**new_rows, **answers)
@@ -73,7 +72,7 @@ class Store(RuleBasedStateMachine):
 
     @rule()
     def claim(self):
-        self.claimed += map(Send, self.claims.claim(Want("default", Pick.IN_ORDER, 2)))
+        self.claimed += map(Send, self.claims.claim(Want("default", "relay", 2)))
 
     @precondition(lambda self: self.claimed)
     @rule(pick=picks, **answers)
@@ -85,7 +84,7 @@ class Store(RuleBasedStateMachine):
         fates = dict.fromkeys(recipients, dot) | ({EVERYONE[1]: bo} if bo and len(recipients) == 2 else {})
         accepted = [each for each in recipients if each == EVERYONE[0] or not bo or len(recipients) == 1]
         mark = transitions.handed_over(row, "relay", stamp, EVERYONE, accepted)
-        if not (version := states.write(self.database, [mark])[0]):
+        if not (version := states.write(self.database, [mark]).get(0)):
             self.seen["fenced"] = True
             self.write(row, lambda row: transitions.released(row, claim))
             return
@@ -93,10 +92,9 @@ class Store(RuleBasedStateMachine):
         if dot is Fate.SENT or (dot is Fate.UNCERTAIN and kept):
             self.delivered.update((row.id, address) for address in accepted)
         send.claimed.row = mark.row._replace(version=version)
-        verdicts = {address: Verdict(fate, "reply") for address, fate in fates.items()}
-        send.this = Try(
-            claim=claim, relay="relay", at=datetime.now(UTC), stamp=stamp, everyone=EVERYONE, verdicts=verdicts
-        )
+        seen = Transaction(at=datetime.now(UTC), stamp=stamp, kind={}, everyone=EVERYONE, verdicts={})
+        rulings = {address: Ruling(fate, "reply") for address, fate in fates.items()}
+        send.this = TransactionResult(claim=claim, relay="relay", transaction=seen, rulings=rulings)
         self.handed_over.append(send)
 
     @precondition(lambda self: self.handed_over)
@@ -143,7 +141,7 @@ class Store(RuleBasedStateMachine):
     def teardown(self):
         """Once the faults stop, every row leaves the queue."""
         self.lose_the_leases()
-        while sends := self.claims.claim(Want("default", Pick.IN_ORDER, 3)):
+        while sends := self.claims.claim(Want("default", "relay", 3)):
             self.claimed, self.handed_over = list(map(Send, sends)), []
             for _ in sends:
                 self.hand_over(0, None, Fate.SENT, True)

@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
-from notifyd.model.claimed import Claimed, Pick
+from notifyd.model.addresses import domain_of
+from notifyd.model.claimed import ALL_MAIL, HUGE, Claimed, Scope
 from notifyd.model.rows import Row, Status
 
 
@@ -11,7 +13,9 @@ from notifyd.model.rows import Row, Status
 class Entry:
     row: Row
     recipients: list
+    sender: str
     priority: int
+    size: int
     created: float
     due_at: float
     finished: float | None = None
@@ -20,28 +24,41 @@ class Entry:
     def is_good(self):
         return all(each.startswith("good") for each in self.recipients)
 
+    @cached_property
+    def kind(self):
+        return int.from_bytes(f"{self.sender} {self.priority}".encode())
+
+    @cached_property
+    def scopes(self):
+        return [Scope(self.kind), ALL_MAIL, *(Scope(domain=domain_of(each)) for each in self.recipients)]
+
 
 class ModelQueue:
-    def __init__(self, chance):
+    def __init__(self):
         self.entries = []
         self._waiting = {}
-        self._chance = chance
 
-    def insert(self, recipients, priority, now):
+    def insert(self, recipients, now, *, sender="shop", priority=0, size=1):
         row = Row(len(self.entries), "", Status.INCOMPLETE, 30, True, 0, [], {}, None, None)
-        self.entries.append(entry := Entry(row, recipients, priority, now, now))
+        self.entries.append(entry := Entry(row, recipients, sender, priority, size, now, now))
         self._waiting[row.id] = entry
         return entry
 
+    def cancel(self, entries):
+        for entry in entries:
+            entry.row = entry.row._replace(status=Status.CANCELLED)
+            self._waiting.pop(entry.row.id, None)
+
     def claim(self, want, now):
-        claimed = []
-        for entry in self._choose(want, [each for each in self._waiting.values() if each.due_at <= now], now):
-            del self._waiting[entry.row.id]
-            entry.row = entry.row._replace(claim=f"claim at {now}")
-            claimed.append(
-                Claimed(entry.row, entry.row.claim, want.route, entry.priority, 1, {}, False, None, 0, now, 0)
-            )
-        return claimed
+        if not all(want.inside):
+            return []
+        due = [each for each in self._waiting.values() if each.due_at <= now]
+        for cover, is_inside in [(want.outside, False), *((each, True) for each in want.inside)]:
+            until = dict(cover).get
+            due = [each for each in due if _is_covered(each, until) == is_inside] if cover else due
+        due = [each for each in due if want.may_be_huge or each.size < HUGE]
+        due.sort(key=lambda entry: (-entry.priority, entry.due_at, entry.row.id))
+        return [self._claim(entry, want, now) for entry in due[: want.limit]]
 
     def write(self, change, now):
         entry = self.entries[change.row.id]
@@ -56,18 +73,31 @@ class ModelQueue:
     def seconds_until_due(self, now):
         return max(0, min((each.due_at for each in self._waiting.values()), default=math.inf) - now)
 
-    def _choose(self, want, due, now):
-        def in_order(entry):
-            return -entry.priority, entry.due_at, entry.row.id
+    def claimed_rows(self):
+        return [entry for entry in self.entries if entry.row.claim]
 
-        if want.pick is Pick.IN_ORDER:
-            return sorted(due, key=in_order)[: want.limit]
-        untried = [each for each in due if each.row.last_error is None]
-        if want.pick is Pick.URGENT:
-            new = [each for each in untried if each.due_at > now - want.due_within]
-            return sorted((each for each in new if each.priority > want.above_priority), key=in_order)[:1]
-        if not untried or want.pick is Pick.RANDOM:
-            return [self._chance.choice(untried or due)] if due else []
-        if want.pick is Pick.NEWEST:
-            return [max(untried, key=lambda each: (each.priority, each.due_at, each.row.id))]
-        return [min(untried, key=in_order)]
+    def _claim(self, entry, want, now):
+        entry.row = row = entry.row._replace(claim=f"claim at {now}")
+        del self._waiting[row.id]
+        return Claimed(
+            row,
+            row.claim,
+            want.route,
+            entry.priority,
+            entry.kind,
+            entry.size,
+            {},
+            False,
+            None,
+            0,
+            entry.created,
+            now,
+            0,
+        )
+
+
+def _is_covered(entry, until):
+    for scope in entry.scopes:  # noqa: SIM110, as a generator would make the simulation twice as slow
+        if entry.created <= until(scope, -1):
+            return True
+    return False

@@ -3,10 +3,12 @@
 import math
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from notifyd.policy.replies import Reply, Stage
 
 DROP = Reply(0, "the relay closed the connection")
+SILENCE = Reply(0, "timed out: no reply within 30 s", timed_out=True)
 
 
 def reply(text):
@@ -14,66 +16,111 @@ def reply(text):
     return Reply(int(code), words)
 
 
-class Fault:
-    def accepted(self, stage, now):
-        """The relay has said yes at this stage."""
+def in_nonsense(refusal):
+    """The same codes, with other words."""
+    enhanced = refusal.text.partition(" ")[0]
+    return Reply(refusal.code, f"{enhanced} zorp" if enhanced[0].isdigit() else "zorp") if refusal.code else refusal
+
+
+class Command(NamedTuple):
+    stage: Stage
+    sender: str
+    addresses: list
+    now: float
 
 
 @dataclass
-class Refusal(Fault):
-    """Of everything, for a time."""
+class Refusal:
+    """Of everything at one stage, from `start` to `end`. The other faults are narrower."""
 
     stage: Stage
     reply: Reply
-    start: float = 0
-    end: float = math.inf
+    start: float = field(default=0, kw_only=True)
+    end: float = field(default=math.inf, kw_only=True)
 
-    def answer(self, stage, addresses, now, relay):
-        return self.reply if stage is self.stage and self.start <= now < self.end else None
+    def answer(self, command, relay):
+        is_on = command.stage is self.stage and self.start <= command.now < self.end
+        return self.reply if is_on and self.applies(command, relay) else None
+
+    def applies(self, command, relay):
+        return True
+
+    def accepted(self, command):
+        """The relay has said yes."""
 
 
 @dataclass
-class Limit(Fault):
+class Limit(Refusal):
     """`count` in a window that slides, or that starts again at fixed times. Some relays count each RCPT."""
 
-    stage: Stage
-    reply: Reply
     count: int
     window: float
     slides: bool = True
     counts_at: Stage = Stage.DOT
     used: deque = field(default_factory=deque)
 
-    def answer(self, stage, addresses, now, relay):
-        opened = now - self.window if self.slides else now // self.window * self.window
+    def applies(self, command, relay):
+        opened = command.now - self.window if self.slides else command.now // self.window * self.window
         while self.used and self.used[0] < opened:
             self.used.popleft()
-        return self.reply if stage is self.stage and len(self.used) >= self.count else None
+        return len(self.used) >= self.count
 
-    def accepted(self, stage, now):
-        if stage is self.counts_at:
-            self.used.append(now)
-
-
-@dataclass
-class Dislike(Fault):
-    """Of the addresses that start with `prefix`, or of the mails to them."""
-
-    stage: Stage
-    reply: Reply
-    prefix: str = "bad"
-
-    def answer(self, stage, addresses, now, relay):
-        return self.reply if stage is self.stage and any(each.startswith(self.prefix) for each in addresses) else None
+    def accepted(self, command):
+        if command.stage is self.counts_at:
+            self.used.append(command.now)
 
 
 @dataclass
-class ConnectionCap(Fault):
-    reply: Reply
+class Dislike(Refusal):
+    """Of the addresses that have `part` in them, or of the mails to them."""
+
+    part: str = "bad"
+
+    def applies(self, command, relay):
+        return any(self.part in each for each in command.addresses)
+
+
+@dataclass
+class SenderRefusal(Refusal):
+    prefix: str = "refused"
+
+    def applies(self, command, relay):
+        return command.sender.startswith(self.prefix)
+
+
+class OnlyItsOwnDomain(Refusal):
+    def applies(self, command, relay):
+        return not all(each.endswith("@own.example") for each in command.addresses)
+
+
+class OnlyCountedAddresses(Refusal):
+    """A quota on distinct recipients, which is used up."""
+
+    def applies(self, command, relay):
+        return not {address for _, address in relay.accepted}.issuperset(command.addresses)
+
+
+@dataclass
+class Greylisting(Refusal):
+    """Refuses each such address once."""
+
+    part: str = "grey"
+    seen: set = field(default_factory=set)
+
+    def applies(self, command, relay):
+        new = {each for each in command.addresses if self.part in each} - self.seen
+        self.seen |= new
+        return bool(new)
+
+
+@dataclass
+class ConnectionCap(Refusal):
+    """At the greeting, or only once a surplus connection is used."""
+
     connections: int
 
-    def answer(self, stage, addresses, now, relay):
-        return self.reply if stage is Stage.CONNECT and relay.connections >= self.connections else None
+    def applies(self, command, relay):
+        return relay.connections + (self.stage is Stage.CONNECT) > self.connections
 
 
 @dataclass
@@ -82,26 +129,39 @@ class ModelRelay:
     round_trip: float = 0.02
     dot_takes: float = 0
     pipelining: bool = True
+    speaks_nonsense: bool = False
     connections: int = 0
+    most_connections: int = 0
     accepted: list = field(default_factory=list)
     """(time, address)"""
     transactions: list = field(default_factory=list)
     """(time, recipients), without the control questions."""
+    refusals: list = field(default_factory=list)
+    """The time of each."""
+    named: set = field(default_factory=set)
+    """The addresses of all control questions."""
     onsets: int = 0
     _is_refusing: bool = False
 
-    def answer(self, stage, addresses, now):
+    def answer(self, command):
         """None is yes."""
         for fault in self.faults:
-            if refusal := fault.answer(stage, addresses, now, self):
-                if isinstance(fault, Refusal | Limit):
+            if refusal := fault.answer(command, self):
+                if type(fault) in (Refusal, Limit):
                     self.onsets += not self._is_refusing
                     self._is_refusing = True
-                return refusal
+                self.refusals.append(command.now)
+                return in_nonsense(refusal) if self.speaks_nonsense else refusal
         for fault in self.faults:
-            fault.accepted(stage, now)
-        if stage is Stage.DOT:
-            self.accepted += [(now, address) for address in addresses]
-        if any(isinstance(fault, Refusal | Limit) and fault.stage is stage for fault in self.faults):
+            fault.accepted(command)
+        if command.stage is Stage.DOT:
+            self.accepted += [(command.now, address) for address in command.addresses]
+        if any(type(fault) in (Refusal, Limit) and fault.stage is command.stage for fault in self.faults):
             self._is_refusing = False
         return None
+
+    def is_gone(self, now):
+        """Its open connections have ended too."""
+        return any(
+            type(each) is Refusal and each.answer(Command(Stage.CONNECT, "", [], now), self) for each in self.faults
+        )

@@ -77,8 +77,9 @@ class Repairs:
         # A copy carries the idempotency key, which the queue can hold only once.
         states.write(self._database, [Change(row) for row in finished if row != stored[row.id]], slow=True)
         if in_queue := [row.id for row in finished if not row.archived]:
-            for _ in refusals.sparing_the_rest(in_queue, self._archive, refuse):
-                pass
+            refusals.bisect_failed_batch(
+                lambda only: self._archive(in_queue if only is None else only), lambda: in_queue, refuse
+            )
         return [row.id for row in finished if row.id not in results]
 
     def _archive(self, ids: Sequence[int]) -> None:

@@ -1,7 +1,7 @@
 """The statements behind `notifyd retry` and `notifyd cancel`. Each works on a set of rows."""
 
 from notifyd.model import columns
-from notifyd.store.database import BY_INDEX, Database
+from notifyd.store.database import Database, by_index
 from notifyd.store.fragments import MAY_HAVE_GONE, MAY_HAVE_REACHED_SOMEBODY, UNLESS_LOCKED, WAITING
 from notifyd.store.states import OVERDUE
 
@@ -28,7 +28,7 @@ _MAKE_DUE = f"""
 """
 
 _DIGESTS = "SELECT id, merged_into FROM notifyd.messages WHERE id = ANY(%(ids)s::bigint[])"
-_OBSTACLES = f"""{BY_INDEX}
+_OBSTACLES = by_index(f"""
     SELECT * FROM (
         SELECT id, purged_at IS NOT NULL AS purged,
             (SELECT min(id + 0) FROM notifyd.messages WHERE retry_of = old.id) AS retried_as,
@@ -38,10 +38,10 @@ _OBSTACLES = f"""{BY_INDEX}
             ) END AS key_used_by
         FROM notifyd.messages AS old WHERE id = ANY(%(ids)s::bigint[]) OFFSET 0
     ) AS found WHERE purged OR retried_as IS NOT NULL OR key_used_by IS NOT NULL
-"""
+""")
 
 # Of two copies made at once, the unique index on retry_of lets one through.
-_COPY = f"""{BY_INDEX}
+_COPY = by_index(f"""
     INSERT INTO notifyd.queue ({", ".join(columns.COPIED)}, expires_at, retry_of, recipient_status)
     SELECT {", ".join(columns.COPIED)}, CASE WHEN expires_at > now() THEN expires_at END, id, (
         SELECT coalesce(jsonb_object_agg(key, jsonb_build_object('status', 'skipped')), '{{}}')
@@ -53,7 +53,7 @@ _COPY = f"""{BY_INDEX}
     ORDER BY id
     ON CONFLICT DO NOTHING
     RETURNING retry_of, id
-"""
+""")
 
 
 def cancel_unsent(database: Database, ids: list[int]) -> set[int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from notifyd.config.relays import RelaySettings
-from notifyd.policy.replies import MAX_REFUSALS, Fate, Reply, Stage, Verdict, Verdicts, verdict
+from notifyd.policy.replies import MAX_REFUSALS, Meaning, Reply, Stage, Verdict, Verdicts, verdict
 from notifyd.transports.smtp.wire import ConnectionLost, Wire
 
 MAX_RECIPIENTS = 50  # a transaction's: Amazon SES takes no more, and refuses the whole mail over it
@@ -83,13 +83,13 @@ class Session:
         except _Refused as refusal:
             reply = refusal.reply
         except ConnectionLost as lost:
-            reply = Reply(0, str(lost))
+            reply = lost.as_reply()
         failure = verdict(self._stage, reply)
         self.close()
         if self._stage is Stage.RCPT and self._recipient not in verdicts:
             # Only the recipient at whom it ended is under suspicion.
             verdicts[self._recipient] = failure
-            failure = Verdict(Fate.EXCESS, "the connection ended at another recipient")
+            failure = Verdict(Meaning.LATER, "the connection ended at another recipient")
         return dict.fromkeys(recipients, failure) | verdicts
 
     def ask(self, return_path: str, addresses: list[str]) -> list[Verdict | None]:
@@ -110,7 +110,7 @@ class Session:
         except _Refused as refusal:
             reply = refusal.reply
         except ConnectionLost as lost:
-            reply = Reply(0, str(lost))
+            reply = lost.as_reply()
         self.close()
         return answers + [verdict(self._stage, reply)] * (len(addresses) - len(answers))
 
@@ -135,9 +135,9 @@ class Session:
 
     def read_verdict(self) -> Verdict:
         result = verdict(Stage.DOT, self._read(self._settings.data_timeout))
-        if result.fate in (Fate.UNCERTAIN, Fate.RELAY, Fate.DROPPED):
+        if result.meaning in (Meaning.UNCERTAIN, Meaning.ACCOUNT, Meaning.DROPPED):
             self.close()
-        self._refusals = 0 if result.fate is Fate.SENT else self._refusals + 1
+        self._refusals = 0 if result.meaning is Meaning.SENT else self._refusals + 1
         return result
 
     def close(self) -> None:
@@ -152,11 +152,11 @@ class Session:
         """Refuse what the relay has said it can't take."""
         if 0 < self._max_size < len(envelope.data):
             reason = f"too large: {len(envelope.data):,} bytes, and the relay's SIZE limit is {self._max_size:,}"
-            return dict.fromkeys(envelope.recipients, Verdict(Fate.UNFIT, reason))
+            return dict.fromkeys(envelope.recipients, Verdict(Meaning.UNFIT, reason))
         if "SMTPUTF8" in self._extensions:
             return {}
         return {
-            recipient: Verdict(Fate.UNFIT, f"{address} needs SMTPUTF8, which the relay doesn't offer")
+            recipient: Verdict(Meaning.UNFIT, f"{address} needs SMTPUTF8, which the relay doesn't offer")
             for recipient in envelope.recipients
             for address in (recipient, envelope.return_path)
             if not address.isascii()
@@ -187,8 +187,8 @@ class Session:
             if refusal := self._answer_to_rcpt(recipient, rcpt):
                 verdicts[recipient] = refusal
         if all(each in verdicts for each in recipients):
-            if all(verdicts[each].fate is Fate.EXCESS for each in recipients):  # a further transaction won't help
-                verdicts |= {each: verdicts[each]._replace(fate=Fate.TEMPORARY) for each in recipients}
+            if all(verdicts[each].meaning is Meaning.LATER for each in recipients):  # a further transaction won't help
+                verdicts |= {each: verdicts[each]._replace(meaning=Meaning.TEMPORARY) for each in recipients}
             self._reset()
             return False
 
@@ -237,4 +237,4 @@ class Session:
         try:
             return self._wire.read(timeout)
         except ConnectionLost as lost:
-            return Reply(0, str(lost))
+            return lost.as_reply()

@@ -25,6 +25,9 @@ Result = TypeVar("Result")
 class ConnectionLost(Exception):
     """The session is over, and the text says how."""
 
+    def as_reply(self) -> Reply:
+        return Reply(0, str(self), timed_out=isinstance(self, Silence))
+
 
 class Silence(ConnectionLost):
     pass

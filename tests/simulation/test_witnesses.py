@@ -1,0 +1,244 @@
+"""A rejection needs two witnesses, and a failure that seems to be the account's costs no try."""
+
+import pytest
+
+from notifyd.policy.replies import Stage
+from tests.simulation.checks import (
+    DAY,
+    HOUR,
+    MINUTE,
+    assert_good_mail_went_once,
+    event_names,
+    seconds_to_send,
+    seconds_until_finished,
+    statuses,
+    warmed_up,
+    with_good_mail,
+)
+from tests.simulation.relays import (
+    DROP,
+    Dislike,
+    Limit,
+    ModelRelay,
+    OnlyCountedAddresses,
+    OnlyItsOwnDomain,
+    Refusal,
+    reply,
+)
+from tests.simulation.world import World
+
+in_any_words = pytest.mark.parametrize("nonsense", [False, True], ids=["real words", "nonsense"])
+NO_SUCH_USER = reply("550 5.1.1 No such user")
+
+
+@in_any_words
+@pytest.mark.parametrize(
+    "fault",
+    [
+        OnlyItsOwnDomain(Stage.RCPT, reply("554 5.7.1 Relay access denied"), end=600),
+        OnlyCountedAddresses(Stage.RCPT, reply("550 5.4.5 Daily user sending quota exceeded"), start=10, end=600),
+        Refusal(Stage.DOT, reply("554 5.6.0 Message content rejected"), start=10, end=70),
+    ],
+    ids=["own domain", "quota", "broken filter"],
+)
+def test_one_witness_rejects_nothing(fault, nonsense):
+    relay = ModelRelay([fault], speaks_nonsense=nonsense)
+    world = warmed_up(relay, domain="own.example")
+    seconds_until_finished(world, world.insert(["good"] * 200))
+    assert_good_mail_went_once(world, relay)
+
+
+@pytest.mark.parametrize("refusal", ["554 5.7.1 Relay access denied", "550 5.4.5 zorp", "450 zorp"])
+def test_a_reply_about_the_account_rejects_nothing_however_long_it_lasts(refusal):
+    world = warmed_up(ModelRelay([Dislike(Stage.RCPT, reply(refusal))]))
+    [refused] = world.insert(["bad"])
+    with_good_mail(world, 2 * DAY, every=HOUR)
+    assert (refused.row.status, refused.row.tries_spent > 10) == ("incomplete", True)
+
+
+@pytest.mark.parametrize("refusal", ["550 5.1.1 zorp", "550 No such user", "550 Mailbox disabled"])
+def test_a_list_of_dead_addresses_is_rejected_promptly(refusal):
+    world = warmed_up(ModelRelay([Dislike(Stage.RCPT, reply(refusal))]))
+    entries = world.insert(["bad"] * 500)
+    assert seconds_until_finished(world, entries) < 20
+    assert (statuses(entries), len(world.suppressed), world.events) == ({"rejected": 500}, 500, [])
+
+
+def test_a_dead_address_among_good_ones_is_asked_about_after_the_record():
+    relay = ModelRelay([Dislike(Stage.RCPT, NO_SUCH_USER)])
+    world = warmed_up(relay)
+    [entry] = world.insert(["good,bad"])
+    seconds_until_finished(world, [entry], at_most=2)
+    assert [each["outcome"] for each in entry.row.attempts] == ["sent", "rejected"]
+    assert (entry.row.status, entry.row.tries_spent, entry.recipients[1] in relay.named) == ("partial", 1, True)
+
+
+def test_a_recipient_who_got_the_mail_is_as_good_as_a_control():
+    world = warmed_up(ModelRelay([Dislike(Stage.RCPT, reply("451 Rate limit exceeded"))]))
+    [entry] = world.insert(["good,bad"])
+    world.run_for(0.5)
+    assert entry.row.tries_spent == 1
+
+
+def test_a_new_site_that_begins_with_dead_addresses_rejects_five_until_a_mail_goes():
+    world = World(ModelRelay([Dislike(Stage.RCPT, NO_SUCH_USER)]))
+    entries = world.insert(["bad"] * 50)
+    world.run_for(5 * MINUTE)
+    entries += world.insert(["bad"])
+    world.run_for(5)
+    assert (statuses(entries)["rejected"], len(world.times_of("relay_down"))) == (5, 1)
+    world.insert(["good"])
+    world.run_for(30)
+    assert (statuses(entries), len(world.times_of("relay_up"))) == ({"rejected": 51}, 1)
+
+
+def test_a_relay_that_calls_every_address_unknown_rejects_none_and_costs_no_try():
+    relay = ModelRelay([Refusal(Stage.RCPT, NO_SUCH_USER, start=10, end=100)])
+    world = warmed_up(relay)
+    seconds_until_finished(world, world.insert(["good"] * 20))
+    assert_good_mail_went_once(world, relay)
+    assert not world.tries_spent
+
+
+def test_a_relay_whose_dns_is_broken_rejects_no_outside_mail():
+    relay = ModelRelay([OnlyItsOwnDomain(Stage.RCPT, reply("550 5.1.2 Host unknown"), start=20, end=100)])
+    world = warmed_up(relay, domain="own.example")
+    world.insert(["good"])
+    world.run_for(10)
+    seconds_until_finished(world, world.insert(["good"] * 20, domain="example.org"))
+    assert_good_mail_went_once(world, relay)
+
+
+@pytest.mark.parametrize("other_domains", [0, 5])
+def test_a_control_that_has_died_does_not_save_dead_addresses(other_domains):
+    relay = ModelRelay()
+    world = warmed_up(relay)
+    for domain in [f"m{n}.example" for n in range(other_domains)]:
+        seconds_to_send(world, domain=domain)
+    seconds_to_send(world, "bad", domain="example.net")
+    relay.faults.append(Dislike(Stage.RCPT, NO_SUCH_USER))
+    entries = world.insert(["bad"] * 20)
+    world.run_for(10)
+    assert statuses(entries) == {"rejected": 20}
+
+
+def test_an_erased_address_is_no_control():
+    relay = ModelRelay([Dislike(Stage.RCPT, NO_SUCH_USER)])
+    world = warmed_up(relay)
+    seconds_to_send(world)
+    (_, erased), (_, other) = relay.accepted
+    world.erased.add(erased)
+    seconds_to_send(world, "bad")
+    assert (erased in relay.named, other in relay.named) == (False, True)
+
+
+def test_throttled_domains_that_fill_the_controls_are_no_outage():
+    relay = ModelRelay()
+    world = warmed_up(relay)
+    domains = [f"m{n}.example" for n in range(4)]
+    for domain in domains:
+        world.insert(["bad"], domain=domain)
+    world.run_for(5)
+    relay.faults.append(Dislike(Stage.RCPT, reply("451 4.7.0 Rate limit exceeded for this destination")))
+    for domain in domains:
+        world.insert(["bad"] * 50, domain=domain)
+        good = world.insert(["good"] * 5)
+    world.run_for(30)
+    assert (statuses(good), world.events) == ({"done": 5}, [])
+
+
+def test_a_relay_that_hangs_up_at_the_third_recipient_still_gets_all_of_them():
+    relay = ModelRelay([Limit(Stage.RCPT, reply("421 zorp"), 2, 0.01, counts_at=Stage.RCPT)])
+    world = warmed_up(relay)
+    world.insert([",".join(["good"] * 6)])
+    world.run_for(10 * MINUTE)
+    assert_good_mail_went_once(world, relay)
+
+
+@pytest.mark.parametrize("refusal", ["552 5.3.4 zorp", "552 5.2.3 zorp", "554 5.6.0 zorp"])
+def test_a_bad_message_is_rejected_when_it_fails_again_after_other_mail_went(refusal):
+    world = warmed_up(ModelRelay([Dislike(Stage.DOT, reply(refusal))]))
+    bad = []
+    for _ in range(8):
+        bad += world.insert(["bad"])
+        with_good_mail(world, 2)
+    assert statuses(bad) == {"incomplete": 8}
+    world.run_for(MINUTE)
+    assert ({(each.row.status, each.row.tries_spent) for each in bad}, world.events) == ({("rejected", 2)}, [])
+    assert not world.suppressed
+
+
+def test_mail_that_was_already_under_way_is_no_witness():
+    relay = ModelRelay([Refusal(Stage.DATA, reply("554 5.6.0 zorp"), start=11, end=100)], dot_takes=3)
+    world = warmed_up(relay)
+    world.insert(["good"])
+    world.run_for(1)
+    seconds_to_send(world)
+    assert_good_mail_went_once(world, relay)
+
+
+@pytest.mark.parametrize("stage", [Stage.RCPT, Stage.DATA, Stage.DOT])
+def test_any_other_5xx_rejects_after_a_day_in_which_other_mail_went(stage):
+    world = warmed_up(ModelRelay([Dislike(stage, reply("554 5.7.9 Message not accepted for policy reasons"))]))
+    bad = world.insert(["bad"] * 3)
+    with_good_mail(world, DAY, every=HOUR)
+    assert statuses(bad) == {"incomplete": 3}
+    world.run_for(6 * HOUR)
+    assert (statuses(bad), world.events, world.suppressed) == ({"rejected": 3}, [], set())
+
+
+def test_a_4xx_in_between_starts_that_day_again():
+    relay = ModelRelay([Dislike(Stage.DOT, reply("451 zorp"), start=10 * HOUR, end=20 * HOUR)])
+    relay.faults.append(Dislike(Stage.DOT, reply("554 zorp")))
+    world = warmed_up(relay)
+    [bad] = world.insert(["bad"])
+    with_good_mail(world, 40 * HOUR, every=HOUR)
+    assert bad.row.status == "incomplete"
+
+
+@pytest.mark.parametrize("refusal", ["554 zorp", "554 5.6.0 zorp"])
+def test_with_no_other_mail_a_failing_row_is_never_rejected_or_held(refusal):
+    world = warmed_up(ModelRelay([Dislike(Stage.DOT, reply(refusal))]))
+    [bad] = world.insert(["bad"])
+    world.run_for(7 * DAY)
+    assert (bad.row.status, bad.row.tries_spent, world.events) == ("expired", 30, [])
+
+
+def test_a_row_that_a_full_limit_refuses_twice_a_day_apart_is_not_rejected():
+    relay = ModelRelay([Limit(Stage.DOT, reply("554 zorp"), 10, MINUTE)])
+    world = warmed_up(relay)
+    unlucky = world.insert(["good"] * 20)[11]
+    world.run_for(5)
+    assert unlucky.row.tries_spent == 1
+    unlucky.due_at = world.now + DAY  # as behind a long backlog
+    world.run_for(DAY - 2 * MINUTE)
+    world.insert(["good"] * 20)
+    world.run_for(2 * MINUTE - 5)
+    relay.faults.append(Refusal(Stage.DOT, reply("554 zorp"), end=world.now + 10))
+    seconds_until_finished(world, [unlucky])
+    assert (unlucky.row.status, unlucky.row.tries_spent) == ("done", 3)
+
+
+@pytest.mark.parametrize("stage", [Stage.RCPT, Stage.DATA])
+def test_a_row_that_drops_the_line_spends_tries_from_its_third_failure_on(stage):
+    relay = ModelRelay([Dislike(stage, DROP)])
+    world = warmed_up(relay)
+    [bad] = world.insert(["bad"], priority=9)
+    with_good_mail(world, 10) if stage is Stage.DATA else world.run_for(10)
+    times = [round(time - 10) for time, recipients in relay.transactions if recipients == bad.recipients]
+    assert (times, bad.row.tries_spent, world.events) == ([0, 1, 3], 1, [])
+
+
+@pytest.mark.parametrize("refusal", [DROP, reply("451 Rate limit exceeded")], ids=str)
+def test_a_lone_row_that_meets_the_relays_fault_spends_no_try(refusal):
+    world = warmed_up(ModelRelay([Refusal(Stage.DATA, refusal, start=10, end=200)]))
+    seconds_to_send(world)
+    assert (world.tries_spent, event_names(world)) == ([], ["mail_held", "relay_down", "mail_released", "relay_up"])
+
+
+def test_a_fallback_rejects_nothing():
+    first = ModelRelay([Refusal(Stage.CONNECT, DROP, end=100)])
+    world = World(first, ModelRelay([Dislike(Stage.RCPT, NO_SUCH_USER)]))
+    entries = world.insert(["good"] * 5 + ["bad"] * 5)
+    seconds_until_finished(world, entries)
+    assert (statuses(entries), world.suppressed) == ({"done": 10}, set())
