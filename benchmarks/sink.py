@@ -1,4 +1,7 @@
-"""A loopback SMTP server that offers PIPELINING and STARTTLS, can add a round-trip delay, and notes each arrival."""
+"""A loopback SMTP server that offers PIPELINING and STARTTLS, can add a round-trip delay, and notes each arrival.
+
+It refuses mail to addresses that start with "refused".
+"""
 
 import asyncio
 import ssl
@@ -100,6 +103,8 @@ class _Session(asyncio.Protocol):
 
     def _accept(self) -> bytes:
         self._in_data = False
+        if self._recipient.startswith("refused"):
+            return b"554 5.7.1 Refused\r\n"
         self._sink.arrivals.append((time.monotonic(), self._recipient))
         return b"250 Queued\r\n"
 

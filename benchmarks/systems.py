@@ -187,5 +187,15 @@ def peak_megabytes(process: Process) -> float:
 
 
 def cpu_seconds(process: Process) -> float:
-    user, system = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return _cpu_seconds(process.pid)
+
+
+def database_cpu_seconds(notifyd: Notifyd) -> float:
+    """Of the daemon's open connections."""
+    pids = notifyd.value("SELECT array_agg(pid) FROM pg_stat_activity WHERE application_name = 'notifyd'")
+    return sum(map(_cpu_seconds, pids))
+
+
+def _cpu_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
     return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")

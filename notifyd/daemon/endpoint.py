@@ -52,10 +52,17 @@ class _QueueFigures(Collector):
         for kind in suppressions.KINDS:
             feedback.add_metric([kind], came_back.get(kind, 0))
         yield feedback
-        held = GaugeMetricFamily("notifyd_mail_held", "1 for each hold.", labels=["relay", "route", "mail"])
-        for labels in {(hold["relay"], hold["route"], held_mail_in_words(hold)) for hold in holds}:
-            held.add_metric(labels, 1)
-        yield held
+        yield self._holds(holds)
+
+    def _holds(self, holds: list[reports.Report]) -> Metric:
+        named = {(hold["relay"], held_mail_in_words(hold)): 1 for hold in holds}
+        without = {(relay.name, ""): 0 for relay in self._settings().relays if relay.name not in dict(named.keys())}
+        held = GaugeMetricFamily(
+            "notifyd_mail_held", "1 for each hold; 0 if a relay has none.", labels=["relay", "mail"]
+        )
+        for labels, value in (named | without).items():
+            held.add_metric(labels, value)
+        return held
 
     def _for_each_route(self, by_route: dict[str, reports.Report], paused_for: dict[str, float]) -> Iterator[Metric]:
         depth = GaugeMetricFamily("notifyd_route_queue_depth", "Incomplete rows.", labels=["route", "state"])

@@ -65,8 +65,8 @@ class Blame:
             return Fate.DEFERRED if keeps_failing else Fate.EXCUSED
 
         match verdict.meaning:
-            case Meaning.BAD_ADDRESS if may_have_gone(this.verdicts):
-                return Fate.LATER  # no control question was asked, as the record must not wait for one
+            case Meaning.BAD_ADDRESS if may_have_gone(this.verdicts) and self.accepted_at > -math.inf:
+                return Fate.LATER  # there are controls, but the record must not wait for a question
             case Meaning.BAD_ADDRESS if not this.inquiry or address in this.inquiry.bad_addresses:
                 return Fate.REJECTED
             case Meaning.BAD_MESSAGE if other_mail_went:

@@ -85,8 +85,8 @@ class Inquiry:
         """A relay whose DNS is broken takes its own domain, and calls all others unknown, those of controls too."""
         verdict = self._refused[address]
         a_control_got_the_same = any(each.codes == verdict.codes for each in self.refused_controls.values())
-        its_domain_works = domain_of(address) in map(domain_of, self.passed)
-        return verdict.meaning is Meaning.BAD_ADDRESS and (its_domain_works or not a_control_got_the_same)
+        is_the_mailbox = verdict.codes.endswith(" 5.1.1") or domain_of(address) in map(domain_of, self.passed)
+        return verdict.meaning is Meaning.BAD_ADDRESS and (is_the_mailbox or not a_control_got_the_same)
 
 
 def needs_control(verdict: Verdict) -> bool:

@@ -49,8 +49,9 @@ class Dispatcher:
             relay.may_have_due_rows = True
 
     def pauses_read(self, _now: float, paused: Collection[str]) -> None:
-        for route in sorted(self._paused.symmetric_difference(paused)):
-            self.actions.append(Announce("route_paused" if route in paused else "route_resumed", {"route": route}))
+        for route in dict.fromkeys(relay.route for relay in self.relays.values()):
+            if (route in paused) != (route in self._paused):
+                self.actions.append(Announce("route_paused" if route in paused else "route_resumed", {"route": route}))
         self._paused = set(paused)
 
     def tick(self, now: float) -> list[Want]:
@@ -106,7 +107,7 @@ class Dispatcher:
 
     def hand_on(self, now: float, successor: "Dispatcher") -> None:
         """After a reload."""
-        successor._paused = self._paused & {relay.route for relay in successor.relays.values()}
+        successor._paused = self._paused
         for name in self.relays.keys() & successor.relays:
             successor.relays[name].go_on_from(self.relays[name], now)
             successor._reported[name] = _Reported(self._reported[name].is_down, self._reported[name].holds)

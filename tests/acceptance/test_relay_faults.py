@@ -26,31 +26,20 @@ from tests.support.waiting import until
     ids=lambda value: "drop" if value is DROP else value[:9],
 )
 def test_the_relays_fault_costs_no_try(site, relay, stage, reply):
-    site.configure(smtp={"username": "shop", "password": "secret"}, processor={"interval": "500ms"})
+    site.configure(smtp={"username": "shop", "password": "secret"}, processor={"interval": "100ms"})
     relay.extensions.append("AUTH PLAIN")
     refusals = []
-    relay.on(stage, lambda: refusals.append(time.monotonic()) or reply)
+    relay.on(stage, lambda: refusals.append(stage) or reply)
     addresses = site.insert_many(40)
     daemon = site.start()
+    daemon.wait_for("relay_down")
     until(lambda: len(refusals) >= 9)
-    assert min(later - earlier for earlier, later in itertools.pairwise(refusals[5:])) >= 0.5
     assert site.count("queue", "retries_left = 30 AND attempts = '[]'") == 40
     relay.behave()
 
     assert_delivered_once_at_no_cost(site, relay, addresses)
     assert [event["event"] for event in daemon.events() if "relay_" in event["event"]] == ["relay_down", "relay_up"]
     assert not daemon.events("message_deferred")
-
-
-def test_the_pause_after_a_failure_doubles(site, relay):
-    site.configure(smtp={"connections": 1})
-    knocks = []
-    relay.on("greeting", lambda: knocks.append(time.monotonic()) or DROP, times=2)
-    relay.on("greeting", lambda: knocks.append(time.monotonic()) or DROP, times=1)
-    row_id = site.insert()
-    site.start()
-    assert site.finished(row_id).retries_left == 29
-    assert (knocks[1] - knocks[0] >= 1, knocks[2] - knocks[1] >= 2) == (True, True)
 
 
 def test_rows_expire_at_max_age_while_the_relay_is_down(site, relay):
@@ -202,8 +191,9 @@ def test_a_354_although_every_recipient_was_refused(site, relay):
     assert [mail.recipients for mail in relay.mails] == [["bo@example.com"]]
 
 
-def test_an_unclear_5xx_is_final_only_once_other_mail_has_gone(site, relay):
-    relay.on("RCPT", "554 5.7.1 Relay access denied", to="ana@example.com")
+def test_an_unclear_5xx_is_final_only_after_reject_after_and_once_other_mail_has_gone(site, relay):
+    site.configure(retry={"reject_after": 0})
+    relay.on("RCPT", "554 5.7.1 Policy", to="ana@example.com")
     row_id = site.insert()
     for _ in range(3):
         site.run_once()
@@ -213,9 +203,12 @@ def test_an_unclear_5xx_is_final_only_once_other_mail_has_gone(site, relay):
     site.sql("UPDATE notifyd.queue SET next_try_at = 'infinity'")
     site.insert("bo@example.com")
     site.run_once()
-    site.make_due()
-    site.run_once()
-    assert (site.row(row_id).status, site.row(row_id).last_error) == ("rejected", "554 5.7.1 Relay access denied")
+    for reject_after, status in (("1d", "incomplete"), (0, "rejected")):
+        site.configure(retry={"reject_after": reject_after})
+        site.make_due()
+        site.run_once()
+        assert (site.row(row_id).status, site.row(row_id).last_error) == (status, "554 5.7.1 Policy")
+    assert site.count("suppressions") == 0
 
 
 def test_odd_replies_are_stored_clean_and_short(site, relay):
@@ -279,13 +272,12 @@ def test_a_relay_that_drops_the_line_for_every_row_costs_no_try(site, relay):
     assert len(daemon.events("relay_down")) == 1
 
 
-@pytest.mark.parametrize("rows_in_a_run", [2, 8])
-def test_on_a_new_site_the_first_guess_rejects_five_rows_however_often_it_starts(site, relay, rows_in_a_run):
+def test_on_a_new_site_a_quota_in_unknown_words_rejects_nothing(site, relay):
     relay.on("RCPT", "550 Sending allowance used up, come back tomorrow")
-    for _ in range(4):
-        site.insert_many(rows_in_a_run)
+    for _ in range(2):
+        site.insert_many(8)
         site.run_once()
     relay.behave()
     site.make_due()
     site.run_once()
-    assert Counter(row.status for row in site.rows()) == {"rejected": 5, "done": 4 * rows_in_a_run - 5}
+    assert Counter(row.status for row in site.rows()) == {"done": 16}

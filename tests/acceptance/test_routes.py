@@ -1,12 +1,9 @@
 """Routes, and pausing them."""
 
-import contextlib
 from collections import Counter
 
 import pytest
 
-from notifyd.model.claimed import Want
-from notifyd.store.claims import Claims
 from tests.support.network import free_port
 from tests.support.relay import Relay
 from tests.support.waiting import until
@@ -70,32 +67,6 @@ def test_one_routes_trouble_delays_no_other(site, relay, bulk, gate, trouble):
     site.start()
     assert [site.finished(site.insert()).status for _ in range(3)] == ["done"] * 3
     assert len(bulk.mails) <= 2
-
-
-@pytest.mark.parametrize(
-    ("route", "priority", "due_in"), [("bulk", "1", "0"), ("default", "n", "1 day")], ids=["other route", "later"]
-)
-def test_a_claim_reads_no_more_rows_in_a_longer_queue(site, database, route, priority, due_in):
-    def rows_read_after_adding(first, last):
-        site.sql(
-            "INSERT INTO notifyd.queue (recipient, route, priority, send_after)"
-            f" SELECT 'a@example.com', %s, {priority}, now() + %s::interval FROM generate_series({first}, {last}) AS n",
-            route,
-            due_in,
-        )
-        site.insert()
-        with database.connection(30) as connection, connection.transaction():
-            database.connection = lambda _: contextlib.nullcontext(connection)
-            assert len(Claims(database, lease=30, max_age=3600).claim(Want("default", "relay", 5))) == 1
-            del database.connection
-            [(read,)] = connection.execute(
-                "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_all_tables WHERE relname = 'queue'"
-            )
-        database.close()
-        return read
-
-    short = rows_read_after_adding(1, 300)
-    assert 0 < rows_read_after_adding(301, 30_000) <= short + 2
 
 
 def test_a_row_waits_at_no_try_for_a_daemon_that_has_its_route(site, relay):

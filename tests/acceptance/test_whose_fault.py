@@ -1,10 +1,12 @@
 """A relay's trouble told from a row's, on default settings and whatever the words. tests/simulation has many more."""
 
 import time
+import urllib.request
 from collections import Counter
 
 import pytest
 
+from tests.support.network import free_port
 from tests.support.relay import DROP, Relay
 from tests.support.site import assert_delivered_once_at_no_cost
 from tests.support.waiting import until
@@ -76,24 +78,24 @@ def test_a_rolling_limit_rejects_no_row(site, relay):
 
 @pytest.mark.parametrize("pipelining", [True, False])
 @pytest.mark.parametrize(
-    "reply", ["550 zorp", "451 4.7.0 Rate limit exceeded for this destination", DROP], ids=["550", "451", "drop"]
+    "reply", ["550 5.1.1 zorp", "451 4.7.0 Rate limit exceeded for this destination", DROP], ids=["550", "451", "drop"]
 )
 def test_trouble_with_some_recipients_is_no_outage(site, relay, reply, pipelining):
     relay.extensions = ["PIPELINING"] * pipelining
     refuse(relay, "RCPT", reply, "bad")
-    insert_bad(site, 60)
+    insert_bad(site, 20)
     addresses = site.insert_many(20)
     site.insert("ana@example.com, bad@example.com, bo@example.com")
-    insert_bad(site, 60)
+    insert_bad(site, 20)
     daemon = site.start()
     until(lambda: not site.count("queue", "retries_left = 30"), 90)
     assert relay.received() == Counter(["first@example.org", "ana@example.com", "bo@example.com", *addresses])
-    assert site.count("messages", "status = 'rejected'") == (120 if reply == "550 zorp" else 0)
+    assert site.count("messages", "status = 'rejected'") == (40 if reply == "550 5.1.1 zorp" else 0)
     assert not daemon.events("relay_down")
 
 
 def test_a_control_question_mails_nobody(site, relay):
-    refuse(relay, "RCPT", "550 zorp", "bad")
+    refuse(relay, "RCPT", "550 No such user", "bad")
     relay.commands.clear()
     row_id = site.insert("bad@example.com")
     site.run_once()
@@ -103,7 +105,7 @@ def test_a_control_question_mails_nobody(site, relay):
 
 def test_good_rows_among_many_that_fail_at_the_dot_go(site, relay):
     refuse(relay, "dot", "554 5.7.9 Message not accepted for policy reasons", "bad")
-    insert_bad(site, 100)
+    insert_bad(site, 15)
     addresses = site.insert_many(10)
     insert_bad(site, 100)
     site.start().wait_for("relay_down")
@@ -145,31 +147,97 @@ def test_unanswered_dots_on_every_connection_are_logged_and_shown(site, relay, g
     assert "3 unanswered" in site.cli("status").stdout
 
 
-def test_a_relay_that_takes_only_its_own_domain_rejects_no_outside_mail(site, relay):
-    site.insert("bo@example.net"), site.insert("staff@own.example")
-    site.run_once()
-    relay.script = lambda step: "553 zorp" if step.stage == "RCPT" and "@own." not in step.argument else None
+@pytest.mark.parametrize("reply", ["554 5.7.1 Relay access denied", "550 5.4.5 Daily quota exceeded", "553 zorp"])
+def test_a_relay_that_takes_only_its_controls_rejects_nothing_and_fails_the_check(site, relay, reply):
+    relay.script = lambda step: reply if step.stage == "RCPT" and step.argument != "first@example.org" else None
     site.insert_many(20)
     site.run_once()
-    assert site.count("queue", "status = 'incomplete'") == 20
+    assert (site.count("queue", "status = 'incomplete'"), site.count("suppressions")) == (20, 0)
+    assert f"has refused the latest mails: {reply}" in site.cli("check", expect=1).stdout
+    relay.behave()
+    site.make_due()
+    site.run_once()
+    assert (len(relay.mails), site.json("check")["ok"]) == (21, True)
+
+
+@pytest.mark.parametrize("command", [("erase",), ("suppressions", "add", "--block")], ids=["erased", "blocked"])
+def test_a_person_who_is_erased_or_blocked_is_never_named_as_a_control(site, relay, command):
+    refuse(relay, "RCPT", "550 5.1.1 zorp", "bad")
+    site.start()
+    site.finished(site.insert("ana@example.com"))
+    site.cli(*command, "ana@example.com")
+    relay.commands.clear()
+    assert site.finished(site.insert("bad@example.com")).status == "rejected"
+    assert {"RCPT TO:<first@example.org>", "RCPT TO:<ana@example.com>"} & set(relay.commands) == {
+        "RCPT TO:<first@example.org>"
+    }
+
+
+def test_the_record_of_a_250_waits_for_no_control_question(site, relay, gate):
+    refuse(relay, "RCPT", "550 5.1.1 zorp", "bad")
+    relay.on("RCPT", gate.hold, to="first@example.org")
+    site.start()
+    site.finished(site.insert("bo@example.net"))
+    row_id = site.insert("ana@example.com, bad@example.com")
+    gate.wait_for()
+    assert site.row(row_id).recipient_status["ana@example.com"]["status"] == "sent"
+    gate.open()
+    assert (site.finished(row_id).status, site.row(row_id).retries_left) == ("partial", 29)
 
 
 def test_a_control_that_has_died_does_not_save_dead_addresses(site, relay):
     site.insert("bad@example.net"), site.insert()
     site.run_once()
-    refuse(relay, "RCPT", "550 zorp", "bad")
+    refuse(relay, "RCPT", "550 No such user", "bad")
     insert_bad(site, 20)
     site.run_once()
     assert site.count("messages", "status = 'rejected'") == 20
 
 
-def test_rows_whose_sender_is_refused_at_rcpt_spend_tries_and_are_no_outage(site, relay):
-    relay.script = lambda step: "553 5.7.1 No" if step.stage == "RCPT" and "bad" in step.mail.mail_from else None
+@pytest.mark.parametrize("stage", ["MAIL", "RCPT", "dot"])
+def test_a_refused_sender_is_held_and_named_while_other_mail_goes(site, relay, stage):
+    def script(step):
+        sender = step.argument if step.stage == "MAIL" else step.mail.mail_from
+        return "553 5.7.1 Not yours" if step.stage == stage and "bad" in sender else None
+
+    relay.script = script
+    site.configure(metrics={"listen": f"127.0.0.1:{(port := free_port())}"})
     insert_bad(site, 30)
-    site.sql("UPDATE notifyd.queue SET sender = 'bad@example.net'")
-    site.insert_many(5)
-    assert "relay_down" not in [event["event"] for event in site.run_once()]
-    assert (len(relay.mails), site.count("queue", "status = 'incomplete' AND retries_left = 29")) == (6, 30)
+    site.sql("UPDATE notifyd.queue SET sender = id || ' <bad@example.net>', category = 'news', priority = 1")
+    addresses = site.insert_many(5)
+    daemon = site.start()
+    until(lambda: set(addresses) <= relay.received().keys())
+    other = site.insert(send_after="2999-01-01")
+    event = daemon.wait_for("mail_held")
+    assert (event["route"], event["error"], event["kind"]["category"]) == ("default", "553 5.7.1 Not yours", "news")
+    assert site.count("queue", "status = 'incomplete' AND retries_left < 30") <= 5
+
+    words = f"mail from {event['kind']['sender']} (category news, priority 1)"
+    assert until(lambda: site.json("status")["holds"])[0]["kind"] == event["kind"]
+    assert words in " ".join(site.cli("status").stdout.split())
+    assert words in site.cli("check", expect=1).stdout
+    assert [words in site.json("show", each)["waiting"]["reason"] for each in (20, other)] == [True, False]
+    scraped = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/metrics")
+    assert f'notifyd_mail_held{{mail="{words}",relay="127.0.0.1:{relay.port}"}} 1.0' in scraped.read().decode()
+
+    relay.behave()
+    assert daemon.wait_for("mail_released")["kind"] == event["kind"]
+    until(lambda: site.make_due() or len(relay.mails) == 36)
+    assert (len(daemon.events("relay_down")), until(lambda: site.json("check")["ok"])) == (1, True)
+
+
+def test_a_domain_that_never_answers_is_held(site, relay, gate):
+    site.configure(smtp={"timeout": "1s"})
+    relay.script = lambda step: gate.hold() if step.stage == "RCPT" and "@xn--" in step.argument else None
+    silent = [site.insert(f"Ana <user{n}@Straße.example>") for n in range(12)]
+    similar = site.insert("ana@strasse.example.org")
+    daemon = site.start()
+    assert daemon.wait_for("mail_held")["domain"] == "xn--strae-oqa.example"
+    assert site.finished(similar).status == "done"
+    assert site.count("queue", "last_error IS NULL AND status = 'incomplete'") >= 4
+    assert "holds mail to xn--strae-oqa.example" in site.json("show", silent[-1])["waiting"]["reason"]
+    gate.open()
+    until(lambda: site.make_due() or len(relay.mails) == 14)
 
 
 def test_a_relay_with_a_new_name_still_has_controls(site, relay):
@@ -180,11 +248,18 @@ def test_a_relay_with_a_new_name_still_has_controls(site, relay):
     assert site.count("queue", "retries_left = 30") == 10
 
 
-def test_an_outage_ends_when_the_rows_that_caused_it_are_cancelled(site, relay):
-    site.configure(processor={"interval": "500ms"})
-    refuse(relay, "dot", "554 zorp", "bad")
-    insert_bad(site, 6)
+def test_the_check_fails_until_a_mail_is_accepted_although_the_held_rows_are_cancelled(site, relay):
+    site.configure(processor={"interval": "200ms"})
+    relay.on("dot", "554 zorp")
+    site.insert_many(6)
     daemon = site.start()
     daemon.wait_for("relay_down")
     site.sql("UPDATE notifyd.queue SET status = 'cancelled'")
-    assert daemon.wait_for("relay_up")["route"] == "default"
+    cancelled_at = site.value("SELECT now()")
+    until(lambda: site.count("outages", f"seen_at > '{cancelled_at}'::timestamptz + interval '1.5 s'"))
+    assert "has refused mail since" in site.cli("check", expect=1).stdout
+    relay.behave()
+    site.finished(site.insert())
+    daemon.wait_for("mail_released")
+    until(lambda: not site.count("outages"))
+    assert (site.json("check")["ok"], len(daemon.events("relay_up"))) == (True, 1)

@@ -98,6 +98,18 @@ def test_an_unknown_user_is_final_and_refused_relaying_is_not(site):
 
 
 @only_postfix
+def test_relay_access_denied_after_a_test_mail_to_its_own_domain_rejects_nothing(site, send):
+    send()
+    for number in range(100):
+        site.insert(f"customer{number}@elsewhere.example")
+    site.run_once()
+    site.make_due()
+    site.run_once()
+    assert (site.count("queue", "status = 'incomplete' AND retries_left = 28"), site.count("suppressions")) == (100, 0)
+    assert "Relay access denied" in site.cli("check", expect=1).stdout
+
+
+@only_postfix
 def test_a_refused_client_is_an_outage_and_refused_recipients_are_not(site, server, send):
     site.configure(processor={"interval": "1s"})
     send()

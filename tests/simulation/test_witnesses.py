@@ -73,6 +73,13 @@ def test_a_dead_address_among_good_ones_is_asked_about_after_the_record():
     assert (entry.row.status, entry.row.tries_spent, entry.recipients[1] in relay.named) == ("partial", 1, True)
 
 
+def test_with_no_control_a_dead_address_among_good_ones_is_rejected_at_once():
+    world = World(ModelRelay([Dislike(Stage.RCPT, NO_SUCH_USER)]))
+    [entry] = world.insert(["good,bad"])
+    world.run_for(1)
+    assert (entry.row.status, len(entry.row.attempts)) == ("partial", 1)
+
+
 def test_a_recipient_who_got_the_mail_is_as_good_as_a_control():
     world = warmed_up(ModelRelay([Dislike(Stage.RCPT, reply("451 Rate limit exceeded"))]))
     [entry] = world.insert(["good,bad"])
@@ -109,15 +116,18 @@ def test_a_relay_whose_dns_is_broken_rejects_no_outside_mail():
     assert_good_mail_went_once(world, relay)
 
 
+@pytest.mark.parametrize(
+    ("refusal", "domain"), [("550 No such user", "example.com"), ("550 5.1.1 zorp", "example.org")]
+)
 @pytest.mark.parametrize("other_domains", [0, 5])
-def test_a_control_that_has_died_does_not_save_dead_addresses(other_domains):
+def test_a_control_that_has_died_does_not_save_dead_addresses(refusal, domain, other_domains):
     relay = ModelRelay()
     world = warmed_up(relay)
-    for domain in [f"m{n}.example" for n in range(other_domains)]:
-        seconds_to_send(world, domain=domain)
+    for n in range(other_domains):
+        seconds_to_send(world, domain=f"m{n}.example")
     seconds_to_send(world, "bad", domain="example.net")
-    relay.faults.append(Dislike(Stage.RCPT, NO_SUCH_USER))
-    entries = world.insert(["bad"] * 20)
+    relay.faults.append(Dislike(Stage.RCPT, reply(refusal)))
+    entries = world.insert(["bad"] * 20, domain=domain)
     world.run_for(10)
     assert statuses(entries) == {"rejected": 20}
 

@@ -39,7 +39,7 @@ def test_the_defaults(load):
     )
     assert (smtp.messages_per_connection, smtp.rate_limit, settings.mail.max_size) == (100, None, 25_000_000)
     assert dict(settings.processor) == {"interval": 60, "wake_on_insert": True, "lease": 30, "shutdown_grace": 30}
-    assert dict(settings.retry) == {"base_delay": 60, "max_delay": 21600, "max_age": 432000}
+    assert dict(settings.retry) == {"base_delay": 60, "max_delay": 21600, "max_age": 432000, "reject_after": 86400}
     assert dict(settings.janitor) == {"interval": 600, "body_retention": None, "retention": None}
     assert [load(MINIMAL + f'security = "{each}"').smtp.port for each in ("tls", "none")] == [465, 25]
 

@@ -132,9 +132,8 @@ class Repairs:
             else:
                 waiting.append(row)
         changes = [Change(concluded(row._replace(status=Status.CANCELLED))) for row in waiting]
-        for row, version in zip(waiting, states.write(self._database, changes, slow=True), strict=True):
-            if version:
-                results[row.id] = _cancelled(row, "cancelled")
+        for position in states.write(self._database, changes, slow=True):
+            results[waiting[position].id] = _cancelled(waiting[position], "cancelled")
 
 
 def _batches(ids: list[int]) -> Iterator[list[int]]:
