@@ -1,12 +1,53 @@
 """A sender's connection: opened when it is needed, and also used for control questions."""
 
-from notifyd.delivery.history import History
+import threading
+import time
+
+from notifyd.delivery.driver import Driver
 from notifyd.policy.controls import Inquiry, needs_control
+from notifyd.policy.dispatcher import Dispatcher
 from notifyd.policy.relay import Slot
 from notifyd.policy.replies import Meaning, Stage, Verdict, Verdicts, may_have_gone
-from notifyd.store.database import DatabaseError
+from notifyd.store.database import Database, DatabaseError
+from notifyd.store.relay_history import lately_accepted, unusable_controls
 from notifyd.transports.smtp.dialer import Dialer, RelayUnavailable
 from notifyd.transports.smtp.session import Envelope, Session
+
+_FRESH_FOR = 60
+
+
+class History:
+    """What the database remembers of a relay, so that its controls outlive a restart and are shared by daemons.
+
+    One relay's senders share it, and read it only when something has failed. Raises DatabaseError.
+    """
+
+    def __init__(self, database: Database, driver: Driver, *, janitor_interval: float) -> None:
+        self._database = database
+        self._driver = driver
+        self._janitor_interval = janitor_interval
+        self._lock = threading.Lock()
+        self._read_at: float | None = None
+        self._has_found_mail = False
+
+    def recall(self, slot: Slot) -> None:
+        """Only the first reading may have to search the whole audit table."""
+        with self._lock:
+            now = time.monotonic()
+            if self._read_at is not None and self._has_found_mail and now - self._read_at < _FRESH_FOR:
+                return
+            within = None if self._read_at is None else now - self._read_at + self._janitor_interval
+            accepted = lately_accepted(self._database, slot.relay.name, slot.relay.route, within=within)
+            self._read_at = now
+            self._has_found_mail |= bool(accepted)
+            self._driver.call(Dispatcher.recalled, slot, accepted)
+
+    def controls(self, slot: Slot, refused: Verdicts) -> list[str]:
+        """Each is looked up just before it is named, since a person may be erased or blocked at any time."""
+        controls = self._driver.call(Dispatcher.controls, slot, refused, ())
+        while controls and (unusable := unusable_controls(self._database, controls)):
+            controls = self._driver.call(Dispatcher.controls, slot, refused, unusable)
+        return list(controls)
 
 
 class Connection:

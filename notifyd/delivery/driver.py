@@ -6,8 +6,9 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Concatenate, ParamSpec, TypeVar
 
+from notifyd.delivery.notes import Notes
 from notifyd.delivery.recorder import Recorder
-from notifyd.policy.actions import Action, Announce, Check, NoteTrouble, Record, Send, WakeRun
+from notifyd.policy.actions import Action, Announce, Check, Record, RelayState, Send, WakeRun
 from notifyd.policy.dispatcher import Dispatcher
 from notifyd.policy.relay import Slot
 from notifyd.runtime import metrics
@@ -19,26 +20,18 @@ Answer = TypeVar("Answer")
 Inbox = SimpleQueue[Send | Check | None]
 """A sender's work. None tells it to stop."""
 
-_LEVELS = {
-    "mail_held": "warning",
-    "relay_down": "error",
-    "relay_slow": "warning",
-    "relay_crowded": "debug",
-    "route_paused": "warning",
-}
+_LEVELS = {"relay_slow": "warning", "relay_crowded": "debug", "route_paused": "warning"}
 
 
 class Driver:
-    def __init__(self, dispatcher: Dispatcher, recorder: Recorder, wake_run: Callable[[], None]) -> None:
+    def __init__(self, dispatcher: Dispatcher, recorder: Recorder, notes: Notes, wake_run: Callable[[], None]) -> None:
         self._dispatcher = dispatcher
         self._recorder = recorder
+        self._notes = notes
         self._wake_run = wake_run
         self._lock = threading.Lock()
-        self._trouble_notes: dict[str, NoteTrouble] = {}
         self.inboxes: dict[Slot, Inbox] = {}
-        metrics.relay_up.clear()  # of the relays that a reload has removed
         for relay in dispatcher.relays.values():
-            metrics.relay_up.labels(relay.name).set(not relay.down_because)
             for outcome in metrics.TRY_OUTCOMES:
                 metrics.route_tries.labels(relay.route, outcome)
             self.inboxes |= {slot: SimpleQueue() for slot in relay.slots}
@@ -58,11 +51,6 @@ class Driver:
                 self._carry_out(action)
             return answer
 
-    def take_trouble_notes(self) -> list[NoteTrouble]:
-        with self._lock:
-            notes, self._trouble_notes = self._trouble_notes, {}
-            return list(notes.values())
-
     def _carry_out(self, action: Action) -> None:
         match action:
             case Record(claimed, outcome):
@@ -71,8 +59,7 @@ class Driver:
                 self.inboxes[action.slot].put(action)
             case WakeRun():
                 self._wake_run()
-            case NoteTrouble():
-                self._trouble_notes[action.relay] = action
-                metrics.relay_up.labels(action.relay).set(not action.down_because)
+            case RelayState():
+                self._notes.relay_changed(action)
             case Announce(event, details):
                 getattr(log, _LEVELS.get(event, "info"))(event, **details)

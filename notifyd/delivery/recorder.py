@@ -73,20 +73,24 @@ class Recorder:
             counts, self._counts = self._counts, Counter()
         return counts
 
-    def suppress_bad_addresses(self) -> bool:
-        """Not for the writer's thread, as an application may have locked an address. False if any is left for later."""
+    def suppress_bad_addresses(self) -> None:
+        """Not for the writer's thread, as an application may have locked an address. That one is left for later."""
         with self._lock:
             waiting = dict(self._bad_addresses)
         for address, reply in waiting.items():
             try:
                 suppressions.add_bounce_unless_locked(self._database, address, detail=reply)
-            except (Locked, DatabaseDown):
+            except Locked:
                 continue
+            except DatabaseDown:
+                return
             except DatabaseError:
                 pass  # the role may have only the first release's GRANTs
             with self._lock:
                 self._bad_addresses.pop(address, None)
-        return not self._bad_addresses
+
+    def has_addresses_to_suppress(self) -> bool:
+        return bool(self._bad_addresses)
 
 
 def doubt_about(row: Row) -> Happened:

@@ -47,7 +47,7 @@ class Writer:
         self._heartbeat = self._lease / 4
         self._on_settled = on_settled
         self._changed = threading.Condition()
-        self._held: set[Claimed] = set()
+        self._claimed: set[Claimed] = set()
         self._hand_overs: _HandOvers = []
         self._records: list[Write] = []
         self._renew_at = math.inf
@@ -57,12 +57,12 @@ class Writer:
         """When a write last waited in vain for an application's lock. For a while, no write waits again."""
         self._closed = False
 
-    def hold(self, rows: list[Claimed]) -> None:
-        """Keep these rows' lease alive until each has been recorded."""
+    def keep_leases_of(self, rows: list[Claimed]) -> None:
+        """Until each has been recorded."""
         if not rows:
             return
         with self._changed:
-            self._held.update(rows)
+            self._claimed.update(rows)
             self._renew_at = min(self._renew_at, time.monotonic() + self._heartbeat)
             self._changed.notify_all()
 
@@ -88,23 +88,25 @@ class Writer:
 
     def own_claims(self) -> set[str]:
         with self._changed:
-            return {claimed.claim for claimed in self._held}
+            return {claimed.claim for claimed in self._claimed}
 
-    def held_rows(self) -> list[Claimed]:
+    def claimed_rows(self) -> list[Claimed]:
         with self._changed:
-            return list(self._held)
+            return list(self._claimed)
 
     def is_settled(self) -> bool:
         """Nothing is in flight, and nothing is left to record but on rows that the application has locked."""
         with self._changed:
-            return self._held <= {record.claimed for record in self._records if record.retry_at}
+            return self._claimed <= {record.claimed for record in self._records if record.retry_at}
 
     def close(self, timeout: float) -> list[int]:
         """Wait for the sends in flight and their records. Returns the ids of those that didn't make it."""
 
         def unfinished() -> set[Claimed]:
             down = not self._database.up_for()
-            return self._held - {each.claimed for each in self._records if (down or each.retry_at) and not each.vital}
+            return self._claimed - {
+                each.claimed for each in self._records if (down or each.retry_at) and not each.vital
+            }
 
         with self._changed:
             self._changed.wait_for(lambda: not unfinished(), min(timeout, threading.TIMEOUT_MAX))
@@ -200,7 +202,7 @@ class Writer:
         finally:
             with self._changed:
                 self._records = [record for record in self._records if not record.done]
-                self._held.difference_update(record.claimed for record in done)
+                self._claimed.difference_update(record.claimed for record in done)
                 self._changed.notify_all()
         if self.is_settled():
             self._on_settled()
@@ -211,7 +213,7 @@ class Writer:
         if claims := self.own_claims():
             leases.renew(self._database, claims, lease=self._lease)
         with self._changed:
-            self._renew_at = now + self._heartbeat if self._held else math.inf
+            self._renew_at = now + self._heartbeat if self._claimed else math.inf
 
     def _log_failure(self, error: Exception) -> None:
         if not isinstance(error, DatabaseError):

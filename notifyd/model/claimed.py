@@ -60,6 +60,7 @@ class Claimed:
     clock_offset: float
     anybody_is_blocked: bool = False
     """If not, a row with no category needs no look at the suppressions."""
+    probe_for: Scope | None = None
 
     @property
     def is_huge(self) -> bool:

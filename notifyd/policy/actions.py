@@ -3,19 +3,11 @@
 from typing import Literal, NamedTuple
 
 from notifyd.model.claimed import Claimed
+from notifyd.policy.holds import Hold
 from notifyd.policy.outcomes import Outcome
 from notifyd.policy.relay import Slot
 
-Event = Literal[
-    "relay_down",
-    "relay_up",
-    "relay_slow",
-    "relay_crowded",
-    "mail_held",
-    "mail_released",
-    "route_paused",
-    "route_resumed",
-]
+Event = Literal["relay_slow", "relay_crowded", "route_paused", "route_resumed"]
 
 
 class Send(NamedTuple):
@@ -39,18 +31,19 @@ class Announce(NamedTuple):
     details: dict[str, object]
 
 
-class NoteTrouble(NamedTuple):
-    """Store a relay's state for `status`, `show` and `check`."""
+class RelayState(NamedTuple):
+    """Tell the log what has changed, and store it for `status`, `show` and `check`."""
 
     relay: str
     route: str
     down_because: str | None
-    refuses_mail: bool
-    holds: list[dict[str, object]]
+    is_reachable: bool
+    holds: tuple[Hold, ...]
+    has_worked: bool
 
 
 class WakeRun:
     """There are rows to claim, or a new time at which to call `tick`."""
 
 
-Action = Send | Check | Record | Announce | NoteTrouble | WakeRun
+Action = Send | Check | Record | Announce | RelayState | WakeRun

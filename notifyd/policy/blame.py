@@ -42,7 +42,7 @@ class Blame:
         for address, verdict in this.verdicts.items():
             if fate := _NEEDS_NO_WITNESS.get(verdict.meaning):
                 ruling = Ruling(fate, verdict.reason)
-            elif is_held or (is_down and not control_passed(verdict, this)):
+            elif is_held or (is_down and not this.control_passed(verdict)):
                 ruling = Ruling(Fate.EXCUSED, verdict.reason)
             else:
                 fault = self._fault(row.recipient_status.get(address), verdict.meaning, this)
@@ -55,7 +55,7 @@ class Blame:
         return rulings
 
     def _fate(self, address: str, verdict: Verdict, fault: Fault, this: Transaction) -> Fate:
-        since, passed = datetime.fromisoformat(fault["since"]).timestamp(), control_passed(verdict, this)
+        since, passed = datetime.fromisoformat(fault["since"]).timestamp(), this.control_passed(verdict)
         other_mail_went = self.accepted_at > since
 
         controls_failed = needs_control(verdict) and this.inquiry and not passed
@@ -83,8 +83,3 @@ class Blame:
         if before and before.get("fault") == name:
             return Fault(fault=name, since=before["since"], repeats=before["repeats"] + 1)
         return Fault(fault=name, since=this.at.isoformat(), repeats=0)
-
-
-def control_passed(verdict: Verdict, this: Transaction) -> bool:
-    """A recipient who got the mail is as good as a control."""
-    return needs_control(verdict) and bool(this.sent() or (this.inquiry and this.inquiry.passed))

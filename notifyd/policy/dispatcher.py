@@ -5,29 +5,14 @@ It has no lock, socket, SQL or clock. `delivery/driver.py` supplies those, and t
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 
 from notifyd.config.settings import Settings
-from notifyd.model.claimed import Claimed, Scope, Want
-from notifyd.policy.actions import Action, Announce, Check, Event, NoteTrouble, Record, Send, WakeRun
-from notifyd.policy.holds import Hold
+from notifyd.model.claimed import Claimed, Want
+from notifyd.policy.actions import Action, Announce, Check, Event, Record, RelayState, Send, WakeRun
 from notifyd.policy.judging import judge
 from notifyd.policy.outcomes import Defer, LimitReached, Outcome, Result, Transaction, Unreachable
 from notifyd.policy.relay import Relay, Slot
 from notifyd.policy.replies import Meaning, Stage, Verdicts
-
-Accepted = list[tuple[int, list[str], float]]
-"""Mail that a relay accepted: the row's id, its recipients, and when."""
-
-
-@dataclass(slots=True)
-class _Reported:
-    """What the log and the database were last told about a relay."""
-
-    is_down: bool = False
-    holds: dict[Scope, Hold] = field(default_factory=dict)
-    has_worked: bool = False
-    at: float = -math.inf
 
 
 class Dispatcher:
@@ -38,7 +23,7 @@ class Dispatcher:
             for own in first.relays:
                 earlier = [relay for relay in self.relays.values() if relay.route == route]
                 self.relays[own.name] = Relay(own, route, earlier, settings)
-        self._reported = {name: _Reported() for name in self.relays}
+        self._states = {name: _state_of(relay) for name, relay in self.relays.items()}
         self._paused: set[str] = set()
         self._is_stopped = False
 
@@ -57,9 +42,8 @@ class Dispatcher:
     def tick(self, now: float) -> list[Want]:
         """Does whatever was only waiting for time to pass. Returns what to claim, each to be passed to `claimed`."""
         for relay in self.relays.values():
-            relay.ready.end_old_loans(now)
-            self._start_sends(relay, now)
             self._give_back(relay, relay.ready.take_stale(now))
+            self._start_sends(relay, now)
             was_slow, relay.is_slow = relay.is_slow, relay.waits_for_slow_dots(now)
             if relay.is_slow and not was_slow:
                 self._announce("relay_slow", relay, connections=relay.busy())
@@ -71,10 +55,10 @@ class Dispatcher:
         if want.probe_for is None:
             relay.may_have_due_rows |= len(rows) == want.limit
         elif (hold := relay.holds.by_scope.get(want.probe_for)) and rows:
-            relay.holds.probe_claimed(hold, rows[0], now)
+            relay.holds.probe_claimed(hold, now)
         elif hold:
             is_needed = all(each.down_because for each in (relay, *relay.earlier))
-            relay.holds.has_no_due_rows(hold, is_needed=is_needed, now=now)
+            relay.holds.found_no_probe(hold, is_needed=is_needed, now=now)
             self._report(relay, now)
         relay.ready.add(rows)
         self._start_sends(relay, now)
@@ -105,12 +89,11 @@ class Dispatcher:
         self._is_stopped = True
         self.give_back_all(now)
 
-    def hand_on(self, now: float, successor: "Dispatcher") -> None:
+    def hand_on(self, _now: float, successor: "Dispatcher") -> None:
         """After a reload."""
         successor._paused = self._paused
         for name in self.relays.keys() & successor.relays:
-            successor.relays[name].go_on_from(self.relays[name], now)
-            successor._reported[name] = _Reported(self._reported[name].is_down, self._reported[name].holds)
+            successor.relays[name].go_on_from(self.relays[name])
 
     # From the senders.
 
@@ -134,8 +117,8 @@ class Dispatcher:
     def dot_is_late(self, _now: float, slot: Slot, sent_at: float) -> None:
         slot.dot_sent_at = sent_at
 
-    def recalled(self, _now: float, slot: Slot, accepted: Accepted) -> None:
-        """What the database remembers, from before a restart or from other daemons."""
+    def recalled(self, _now: float, slot: Slot, accepted: list[tuple[int, list[str], float]]) -> None:
+        """Mail from before a restart, or from other daemons: each row's id, its recipients, and when it went."""
         for row_id, addresses, at in accepted:
             slot.relay.controls.add(addresses, row_id)
             slot.relay.blame.accepted_at = max(slot.relay.blame.accepted_at, at)
@@ -150,8 +133,8 @@ class Dispatcher:
         if isinstance(result, Transaction):
             slot.dot_sent_at = None
             relay.connected(began=began)
-            if not relay.holds.probed_by(claimed):
-                self._notice_surplus_connection(relay, result, now)
+            if not claimed.probe_for and _may_be_a_surplus_connection(result.verdicts) and relay.busy() > 1:
+                self._crowd(relay, relay.busy() - 1, next(iter(result.verdicts.values())).reason, now)
             result = judge(relay, claimed, result, began=began, now=now)
         elif isinstance(result, Unreachable):
             self._could_not_connect(slot, result.reason, began, now)
@@ -200,11 +183,13 @@ class Dispatcher:
             self._record(relay, claimed, Defer())
 
     def _record(self, relay: Relay, claimed: Claimed, outcome: Outcome) -> None:
-        relay.holds.send_ended(claimed)
+        if claimed.probe_for:
+            relay.holds.probe_ended(claimed.probe_for)
         self.actions.append(Record(claimed, outcome))
 
     def _wake_run_if_needed(self, relay: Relay, now: float) -> None:
-        if relay.needs_attention(now):
+        """To claim, to end the run, or to set its timer."""
+        if relay.pacing.is_limited or (relay.may_have_due_rows and relay.room(now)) or relay.is_idle():
             self.actions.append(WakeRun())
 
     def _could_not_connect(self, slot: Slot, reason: str, began: float, now: float) -> None:
@@ -215,40 +200,32 @@ class Dispatcher:
         else:
             relay.could_not_connect(reason, began=began, now=now)
 
-    def _notice_surplus_connection(self, relay: Relay, this: Transaction, now: float) -> None:
-        """Some relays refuse one only when it is used. Microsoft 365 does so with 432."""
-        meaning, reason, stage, codes = next(iter(this.verdicts.values()))
-        is_refused = meaning is Meaning.ACCOUNT and (stage is Stage.MAIL or (stage, codes[:3]) == (Stage.DOT, "432"))
-        if is_refused and not relay.down_because and (others := relay.busy() - 1):
-            self._crowd(relay, others, reason, now)
-
     def _crowd(self, relay: Relay, connections: int, reason: str, now: float) -> None:
         relay.pacing.crowded(connections, now)
         self._announce("relay_crowded", relay, connections=connections, error=reason)
 
     def _report(self, relay: Relay, now: float) -> None:
-        """Tells the log what has changed. The database's note is also renewed in each interval, or it counts as old."""
-        before, reason, holds = self._reported[relay.name], relay.down_because, relay.holds.by_scope
-        has_changed = before.is_down != bool(reason) or before.holds != holds
-        has_worked = relay.worked_at > -math.inf  # which ends any note that an earlier daemon has left
-        is_old = (reason or holds) and now - before.at >= relay.longest_pause / 2
-        if self._is_stopped or not (has_changed or is_old or has_worked != before.has_worked):
+        before, state = self._states[relay.name], _state_of(relay)
+        if state == before or self._is_stopped:  # after a reload, the successor speaks for the relay
             return
-        for scope, hold in (before.holds | holds).items():
-            if (scope in holds) != (scope in before.holds):
-                event: Event = "mail_held" if scope in holds else "mail_released"
-                self._announce(event, relay, error=hold.error, **hold.subject)
-        if reason and not before.is_down:
-            self._announce("relay_down", relay, error=reason)
-        elif before.is_down and not reason:
-            relay.pacing.uncrowd()
-            self._announce("relay_up", relay)
-        if has_changed:  # these rows may be held now, or belong to a fallback
+        self._states[relay.name] = state
+        self.actions += [state, WakeRun()]
+        self.rows_may_be_due(now)
+        if state.holds or state.down_because:  # the ready rows may be held now, or belong to a fallback
             self._give_back(relay, relay.ready.take_all())
-            self.rows_may_be_due(now)
-        notes = [hold.note() for hold in holds.values()]
-        self.actions += [NoteTrouble(relay.name, relay.route, reason, not relay.outage, notes), WakeRun()]
-        self._reported[relay.name] = _Reported(bool(reason), dict(holds), has_worked, now)
+        elif before.down_because:
+            relay.pacing.uncrowd()
 
     def _announce(self, event: Event, relay: Relay, **details: object) -> None:
         self.actions.append(Announce(event, {"relay": relay.name, "route": relay.route, **details}))
+
+
+def _state_of(relay: Relay) -> RelayState:
+    holds = tuple(relay.holds.by_scope.values())
+    return RelayState(relay.name, relay.route, relay.down_because, not relay.outage, holds, relay.worked_at > -math.inf)
+
+
+def _may_be_a_surplus_connection(verdicts: Verdicts) -> bool:
+    """Some relays refuse one only when it is used. Microsoft 365 does so with 432."""
+    meaning, _, stage, codes = next(iter(verdicts.values()))
+    return meaning is Meaning.ACCOUNT and (stage is Stage.MAIL or (stage is Stage.DOT and codes.startswith("432")))

@@ -7,11 +7,23 @@ from typing import NamedTuple
 
 from notifyd.mail.compose import Stamp
 from notifyd.model.rows import Fault, Status
-from notifyd.policy.controls import Inquiry
-from notifyd.policy.replies import Meaning, Verdicts
+from notifyd.policy.controls import Inquiry, needs_control
+from notifyd.policy.replies import Meaning, Stage, Verdict, Verdicts
 
 Kind = dict[str, str | int | None]
 """A mail's kind as people see it: its sender, return_path, category, template and priority."""
+
+
+class Failure(NamedTuple):
+    """Of a transaction in which nobody got the mail."""
+
+    address: str
+    verdict: Verdict
+    control_passed: bool
+    refusals: int
+    """With those of its control question."""
+    kind: Kind
+    at: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -31,6 +43,19 @@ class Transaction:
 
     def sent(self) -> list[str]:
         return [address for address, verdict in self.verdicts.items() if verdict.meaning is Meaning.SENT]
+
+    def control_passed(self, verdict: Verdict) -> bool:
+        """A recipient who got the mail is as good as a control."""
+        return needs_control(verdict) and bool(self.sent() or (self.inquiry and self.inquiry.passed))
+
+    def failure(self) -> Failure | None:
+        """If nobody got the mail: what ended the transaction."""
+        failed = [(address, verdict) for address, verdict in self.verdicts.items() if verdict.is_failure]
+        if not failed or self.sent():
+            return None
+        address, verdict = min(failed, key=lambda each: (each[1].stage is Stage.RCPT, bool(each[1].codes)))
+        refusals = 1 + (len(self.inquiry.refused_controls) if self.inquiry else 0)
+        return Failure(address, verdict, self.control_passed(verdict), refusals, self.kind, self.at.timestamp())
 
 
 class Fate(StrEnum):

@@ -44,15 +44,12 @@ class ReadyRows:
         if lent := self._lent.pop(slot, None):
             bisect.insort_left(self.rows, lent[0], key=_by_priority)
 
-    def end_old_loans(self, now: float) -> None:
-        for slot, (_, since) in list(self._lent.items()):
-            if now - since >= LONGEST_LOAN:
-                self.end_loan(slot)
-
     def take_stale(self, now: float) -> list[Claimed]:
         """Rows that no sender has come for, and that another daemon might send."""
+        for slot in [slot for slot, (_, since) in self._lent.items() if now - since >= LONGEST_LOAN]:
+            self.end_loan(slot)
         stale = [claimed for claimed in self.rows if claimed.claimed_at <= now - _LONGEST_WAIT]
-        self.rows = deque(claimed for claimed in self.rows if claimed.claimed_at > now - _LONGEST_WAIT)
+        self.rows = deque(claimed for claimed in self.rows if claimed not in stale)
         return stale
 
     def take_all(self) -> list[Claimed]:

@@ -1,12 +1,14 @@
 """All that is known about one relay: which rows it wants, how many sends it may start, and when."""
 
+import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from notifyd.config.relays import RelaySettings
 from notifyd.config.settings import Settings
-from notifyd.model.claimed import Want
+from notifyd.model.claimed import Claimed, Want
 from notifyd.model.rows import SLOW_DOT
 from notifyd.policy.blame import Blame
 from notifyd.policy.controls import Controls
@@ -32,14 +34,12 @@ class Slot:
     """Set only once the reply is late."""
 
 
-@dataclass(frozen=True, slots=True)
-class Outage:
+class Outage(NamedTuple):
     """No connection, TLS or login. The relay gets one try at a time, with a pause that doubles."""
 
     reason: str
     since: float
     pause: float
-    retry_at: float
 
 
 class Relay:
@@ -47,8 +47,7 @@ class Relay:
         self.name = own.name
         self.route = route
         self.settings = own
-        self.earlier = earlier
-        """The relays of its route that it is a fallback for."""
+        self.earlier = earlier  # the relays that it is a fallback for
         self.has_fallback = own is not settings.all_routes[route].relays[-1]
         self.longest_pause = longest = settings.processor.interval
         self.pacing = Pacing(
@@ -60,8 +59,7 @@ class Relay:
         self.ready = ReadyRows()
         self.slots = [Slot(self) for _ in range(own.connections)]
         self.outage: Outage | None = None
-        self.worked_at = -math.inf
-        """When the latest mail that it accepted from this daemon began to be sent."""
+        self.worked_at = -math.inf  # when the latest mail that it accepted from this daemon began
         self.may_have_due_rows = True
         self.is_slow = False
 
@@ -72,31 +70,35 @@ class Relay:
             return self.outage.reason
         return next((hold.error for hold in self.holds.by_scope.values() if hold.began_at > self.worked_at), None)
 
-    def go_on_from(self, earlier: "Relay", now: float) -> None:
-        """After a reload, what was known stays known. An outage gets a try at once."""
-        self.outage = earlier.outage and Outage(earlier.outage.reason, earlier.outage.since, 0, now)
+    def go_on_from(self, earlier: "Relay") -> None:
+        """After a reload, what was known stays known. The new settings may be the cure, so all is tried at once."""
+        self.outage = earlier.outage and earlier.outage._replace(pause=0)
         self.worked_at, self.blame.recovered_at = earlier.worked_at, earlier.blame.recovered_at
-        self.holds.go_on_from(earlier.holds)
+        self.holds.by_scope = copy.deepcopy(earlier.holds.by_scope)
+        self.holds.probe_each_at_once()
         self.pacing.go_on_from(earlier.pacing)
 
     def could_not_connect(self, reason: str, *, began: float, now: float) -> None:
         """A send that began before the outage did is old news."""
         if not self.outage or began >= self.outage.since:
-            pause = doubled(self.outage.pause if self.outage else 0, self.longest_pause)
-            self.outage = Outage(reason, now, pause, now + pause)
+            self.outage = Outage(reason, now, doubled(self.outage.pause if self.outage else 0, self.longest_pause))
 
     def connected(self, *, began: float) -> None:
         if self.outage and began >= self.outage.since:
             self.outage = None
 
-    # What to claim.
+    def accepted(self, claimed: Claimed, addresses: list[str], *, began: float) -> None:
+        self.worked_at = max(self.worked_at, began)
+        self.blame.accepted_at = max(self.blame.accepted_at, began + claimed.clock_offset)
+        self.controls.add(addresses, claimed.row.id)
+        self.holds.accepted(claimed, addresses, began=began)
 
     def wants(self, now: float) -> Iterator[Want]:
         """A fallback gets the rows that every earlier relay holds, or can't be reached for."""
         inside = tuple(each.holds.cover(now) for each in self.earlier if not each.outage)
         may_be_huge = self.has_room_for_a_huge_mail()
-        if not self.outage and self.pacing.starts_soon(now) and (hold := self.holds.next_to_probe(now)):
-            others = self.holds.not_for_probes(hold, now)
+        if not self.outage and self.pacing.starts_soon(now) and (probe := self.holds.next_probe(now)):
+            hold, others = probe
             yield Want(self.route, self.name, 1, may_be_huge, (*inside, (hold.cover(now),)), others, hold.scope)
         if (self.may_have_due_rows or self.outage) and (room := self.room(now)):
             self.may_have_due_rows = False
@@ -108,14 +110,12 @@ class Relay:
         room = min(self.openings(now), self.pacing.starts_soon(now)) + ahead - len(self.ready.rows)
         return room if room > ahead // 2 else 0
 
-    # What may start.
-
     def busy(self) -> int:
         return sum(slot.is_busy for slot in self.slots)
 
     def openings(self, now: float) -> int:
         if self.outage:
-            return int(now >= self.outage.retry_at and not self.busy())
+            return int(now >= self.outage.since + self.outage.pause and not self.busy())
         return max(0, self.pacing.connections(now) - self.busy())
 
     def has_room_for_a_huge_mail(self) -> bool:
@@ -137,34 +137,28 @@ class Relay:
         late = [slot for slot in self.slots if slot.dot_sent_at is not None and now - slot.dot_sent_at >= SLOW_DOT]
         return len(late) >= self.pacing.connections(now)
 
-    # When the processor is needed.
-
     def is_idle(self) -> bool:
         return not self.ready.rows and not self.busy()
-
-    def needs_attention(self, now: float) -> bool:
-        """Whether the processor has something to do now: to claim, to end its run, or to set its timer."""
-        return self.pacing.is_limited or (self.may_have_due_rows and self.room(now) > 0) or self.is_idle()
 
     def is_worth_waiting_for(self, now: float) -> bool:
         """Whether due rows would go soon, although none is claimed at this moment."""
         if self.outage or self.pacing.full_until - now > _WORTH_WAITING:
             return False
-        is_probing_quickly = self.holds.probes_are_untried and self.holds.probe_at() - now <= PROBE_GAP
+        is_probing_quickly = self.holds.probes_are_untried and self.holds.next_probe_at() - now <= PROBE_GAP
         return is_probing_quickly or self.may_have_due_rows or not self.pacing.starts_soon(now)
 
     def seconds_until_tick(self, now: float) -> float:
         """During a run."""
         times = [self.pacing.full_until, self.pacing.next_start - (0 if self.ready.rows else SOON / 2)]
-        times.append(self.outage.retry_at if self.outage else self.holds.probe_at())
+        times.append(self.outage.since + self.outage.pause if self.outage else self.holds.next_probe_at())
         return min((time - now for time in times if time > now), default=math.inf)
 
     def seconds_until_needed(self, now: float, due_in: float) -> float:
         """Between runs. Held rows are always due, so beside a hold it looks for other rows each second."""
         if self.outage:
-            wait = self.outage.retry_at - now
+            wait = self.outage.since + self.outage.pause - now
         elif self.holds.by_scope:
-            wait = min(self.holds.probe_at() - now, FIRST_PAUSE)
+            wait = min(self.holds.next_probe_at() - now, FIRST_PAUSE)
         else:
             wait = due_in if all(each.outage for each in self.earlier) else math.inf
         return max(0, wait, self.pacing.full_until - now)

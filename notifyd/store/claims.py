@@ -131,7 +131,7 @@ class Claims:
         ids = [each for claimed in bisect_failed_batch(claim, next_ids, self._refused) for each in claimed]
         found = self._load(ids) if ids else []
         now, self._unloaded = time.monotonic(), []
-        return [_to_claimed(each, want.route, now) for each in found]
+        return [_to_claimed(each, want, now) for each in found]
 
     def give_back_unloaded(self) -> None:
         """Else those rows would wait for their lease to end, and be suspected of having killed the daemon."""
@@ -192,11 +192,11 @@ class Claims:
         self._on_set_aside()
 
 
-def _to_claimed(found: Found, route: str, now: float) -> Claimed:
+def _to_claimed(found: Found, want: Want, now: float) -> Claimed:
     return Claimed(
         row=to_row(found),
         claim=found["claim"],
-        route=route,
+        route=want.route,
         priority=found["priority"],
         kind=found["kind"],
         size=found["size"],
@@ -208,4 +208,5 @@ def _to_claimed(found: Found, route: str, now: float) -> Claimed:
         claimed_at=now,
         clock_offset=found["now"] - now,
         anybody_is_blocked=found["anybody_is_blocked"],
+        probe_for=want.probe_for,
     )

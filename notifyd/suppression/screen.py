@@ -20,9 +20,9 @@ _MOST_AHEAD = 2000
 class Screen:
     """Shared by all senders. A query for each mail would cost a round trip, so each one covers the rows to come."""
 
-    def __init__(self, database: Database, held_rows: Callable[[], Iterable[Claimed]]) -> None:
+    def __init__(self, database: Database, claimed_rows: Callable[[], Iterable[Claimed]]) -> None:
         self._database = database
-        self._held_rows = held_rows
+        self._claimed_rows = claimed_rows
         self._lock = threading.Lock()
         self._known: dict[str, tuple[float, list[Found]]] = {}
         """For each address, when it was looked up, and what was found."""
@@ -40,7 +40,7 @@ class Screen:
 
     def _to_come(self) -> Iterator[str]:
         count = 0
-        for claimed in self._held_rows():
+        for claimed in self._claimed_rows():
             if (row := claimed.content) and count < _MOST_AHEAD:
                 with contextlib.suppress(InvalidMail):
                     addresses = _addresses(row["recipient"], row["cc"], row["bcc"])

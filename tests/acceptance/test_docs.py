@@ -251,7 +251,7 @@ def test_every_setting_column_event_and_metric_is_documented():
     keys = [f"{name}.{key}" for name, table in tables.items() for key in table.model_fields]
     source = "".join(path.read_text() for path in (ROOT / "notifyd").rglob("*.py"))
     events = re.findall(r'log\.(?:debug|info|warning|error)\)?\(\s*"(\w+)"', source)
-    events += get_args(Event)
+    events += [*get_args(Event), "relay_down", "relay_up", "mail_held", "mail_released"]
     assert undocumented(keys, page("settings.md")) == []
     assert undocumented(Audit.__table__.columns.keys(), page("tables.md")) == []
     assert undocumented(events + [each.name for each in metrics.REGISTRY.collect()], page("logs.md")) == []

@@ -79,7 +79,7 @@ class ModelQueue:
     def _claim(self, entry, want, now):
         entry.row = row = entry.row._replace(claim=f"claim at {now}")
         del self._waiting[row.id]
-        return Claimed(
+        claimed = Claimed(
             row,
             row.claim,
             want.route,
@@ -94,6 +94,8 @@ class ModelQueue:
             now,
             0,
         )
+        claimed.probe_for = want.probe_for
+        return claimed
 
 
 def _is_covered(entry, until):

@@ -151,10 +151,10 @@ def test_the_first_accepted_mail_ends_the_note_of_an_earlier_daemon():
     world = World(ModelRelay([Dislike(Stage.DOT, reply("451 zorp"))]))
     world.insert(["bad"])
     world.run_for(1)
-    assert world.notes == []
+    assert world.states == {}
     entries = world.insert(["good"] * 3)
     world.run_for(MINUTE)
-    assert ([note.down_because for _, note in world.notes], statuses(entries)) == ([None], {"done": 3})
+    assert ([note.down_because for note in world.states.values()], statuses(entries)) == ([None], {"done": 3})
 
 
 def test_the_simulation_calls_all_of_the_dispatcher(monkeypatch):

@@ -10,10 +10,11 @@ import random
 from datetime import UTC, datetime
 
 from notifyd.config.settings import Settings
+from notifyd.delivery.notes import events_between
 from notifyd.mail.compose import Stamp
 from notifyd.model.rows import Status
 from notifyd.policy import transitions
-from notifyd.policy.actions import Announce, Check, NoteTrouble, Record, Send, WakeRun
+from notifyd.policy.actions import Announce, Check, Record, RelayState, Send, WakeRun
 from notifyd.policy.controls import Inquiry, needs_control
 from notifyd.policy.dispatcher import Dispatcher
 from notifyd.policy.outcomes import Defer, LimitReached, Transaction, TransactionResult, Unreachable
@@ -45,8 +46,7 @@ class World:
         self.now = 0.0
         self.events = []
         """(time, event, the relay's number)"""
-        self.notes = []
-        """(time, NoteTrouble)"""
+        self.states = {}
         self.tries_spent = []
         """(time, entry)"""
         self.suppressed = set()
@@ -119,8 +119,11 @@ class World:
                     self.events.append(
                         (self.now, event, list(self._models).index(details.get("relay", next(iter(self._models)))))
                     )
-                case NoteTrouble():
-                    self.notes.append((self.now, action))
+                case RelayState():
+                    number = list(self._models).index(action.relay)
+                    changes = events_between(self.states.get(action.relay), action)
+                    self.events += [(self.now, event, number) for event, _ in changes]
+                    self.states[action.relay] = action
                 case WakeRun():
                     self._wake()
         return answer
