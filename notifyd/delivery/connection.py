@@ -14,6 +14,7 @@ from notifyd.transports.smtp.dialer import Dialer, RelayUnavailable
 from notifyd.transports.smtp.session import Envelope, Session
 
 _FRESH_FOR = 60
+_FRESH_FOR_WHILE_EMPTY = 1
 
 
 class History:
@@ -34,7 +35,8 @@ class History:
         """Only the first reading may have to search the whole audit table."""
         with self._lock:
             now = time.monotonic()
-            if self._read_at is not None and self._has_found_mail and now - self._read_at < _FRESH_FOR:
+            fresh_for = _FRESH_FOR if self._has_found_mail else _FRESH_FOR_WHILE_EMPTY
+            if self._read_at is not None and now - self._read_at < fresh_for:
                 return
             within = None if self._read_at is None else now - self._read_at + self._janitor_interval
             accepted = lately_accepted(self._database, slot.relay.name, slot.relay.route, within=within)

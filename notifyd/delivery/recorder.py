@@ -50,7 +50,7 @@ class Recorder:
                     self._bad_addresses |= {
                         who: each.reason for who, each in outcome.rulings.items() if each.is_bad_address
                     }
-            self.written(row, happened)
+            self.written(row, happened, is_held=claimed.probe_for is not None)
 
         self._writer.record(
             Write(
@@ -61,11 +61,11 @@ class Recorder:
             )
         )
 
-    def written(self, row: Row, happened: Happened) -> None:
+    def written(self, row: Row, happened: Happened, *, is_held: bool = False) -> None:
         names = events.announce(row, happened)
         with self._lock:
             self._counts.update(names)
-        if row.status is Status.INCOMPLETE:
+        if row.status is Status.INCOMPLETE and not is_held:
             self._on_requeued()
 
     def take_counts(self) -> Counter[str]:

@@ -67,8 +67,9 @@ class Dispatcher:
         elif relay.outage and relay.openings(now):
             self.actions.append(Check(relay.occupy_slot()))
 
-    def is_idle(self, _now: float) -> bool:
-        return all(relay.is_idle() for relay in self.relays.values())
+    def is_idle(self, now: float) -> bool:
+        is_probing = any(relay.is_probing_quickly(now) for relay in self._active())
+        return not is_probing and all(relay.is_idle() for relay in self.relays.values())
 
     def routes_worth_waiting_for(self, now: float) -> set[str]:
         return {relay.route for relay in self._active() if relay.is_worth_waiting_for(now)}

@@ -140,12 +140,16 @@ class Relay:
     def is_idle(self) -> bool:
         return not self.ready.rows and not self.busy()
 
+    def is_probing_quickly(self, now: float) -> bool:
+        """Good mail may be among the untried rows, so a run doesn't end meanwhile. That matters for `run --once`."""
+        next_start = max(self.holds.next_probe_at(), self.pacing.next_start)
+        return self.holds.probes_are_untried and not self.outage and next_start - now <= PROBE_GAP
+
     def is_worth_waiting_for(self, now: float) -> bool:
         """Whether due rows would go soon, although none is claimed at this moment."""
         if self.outage or self.pacing.full_until - now > _WORTH_WAITING:
             return False
-        is_probing_quickly = self.holds.probes_are_untried and self.holds.next_probe_at() - now <= PROBE_GAP
-        return is_probing_quickly or self.may_have_due_rows or not self.pacing.starts_soon(now)
+        return self.may_have_due_rows or not self.pacing.starts_soon(now)
 
     def seconds_until_tick(self, now: float) -> float:
         """During a run."""

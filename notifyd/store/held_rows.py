@@ -28,9 +28,9 @@ _CURSOR = f"""
         UNION ALL SELECT now() - interval '1 s', 0
         ORDER BY due_at LIMIT 1
     ) AS first
-    WHERE EXISTS (
-        SELECT FROM notifyd.queue
-        WHERE {ON_THE_ROUTE} AND priority = level AND (due_at, id) < (first.due_at, first.id) OFFSET {_WORTH_A_CURSOR}
+    WHERE (first.due_at, first.id) > (
+        SELECT due_at, id FROM notifyd.queue WHERE {ON_THE_ROUTE} AND priority = level
+        ORDER BY due_at, id OFFSET {_WORTH_A_CURSOR} LIMIT 1
     )
 """
 _PAST_THE_CURSOR = """(due_at, id) >= (

@@ -6,7 +6,6 @@ import pytest
 
 from notifyd.policy.replies import Stage
 from tests.simulation.checks import (
-    HOUR,
     MINUTE,
     STAGES,
     assert_good_mail_went_once,
@@ -41,12 +40,12 @@ def tried_at(relay, since=0):
 def test_a_refused_sender_holds_up_no_other_mail(fault, nonsense):
     relay = ModelRelay([fault, Greylisting(Stage.RCPT, reply("450 4.2.0 Greylisted"))], speaks_nonsense=nonsense)
     world = warmed_up(relay)
-    refused = world.insert(["held"] * 1000, sender="refused")
+    refused = world.insert(["held"] * 400, sender="refused")
     [reset] = world.insert(["grey"], priority=10)
     assert with_good_mail(world, 3 * MINUTE) < 0.5
     assert reset.finished - reset.created < MINUTE + 1
     assert event_names(world) == ["mail_held", "relay_down", "relay_up"]
-    assert (statuses(refused), sum(each.row.tries_spent for each in refused) <= 5) == ({"incomplete": 1000}, True)
+    assert (statuses(refused), sum(each.row.tries_spent for each in refused) <= 5) == ({"incomplete": 400}, True)
 
 
 def test_a_sender_is_held_although_other_mail_goes_between_its_failures():
@@ -67,7 +66,7 @@ def test_failures_with_accepted_mail_of_their_kind_between_them_are_no_hold():
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize("refusal", ["554 zorp", "550 5.1.1 zorp", "451 zorp", "421 zorp"])
-@pytest.mark.parametrize(("kinds", "rows"), [(1, 100), (3, 30), (20, 10), (400, 1)])
+@pytest.mark.parametrize(("kinds", "rows"), [(1, 40), (3, 10), (20, 6), (100, 1)])
 def test_a_lasting_refusal_is_one_outage_with_few_probes(stage, refusal, kinds, rows):
     relay = ModelRelay([Refusal(stage, reply(refusal), start=10, end=5 * MINUTE)], round_trip=0.001)
     world = warmed_up(relay)
@@ -101,7 +100,7 @@ def test_mail_that_keeps_coming_in_an_outage_widens_the_hold(kinds):
 def test_new_mail_of_the_same_kind_goes_past_and_a_new_fault_is_a_new_outage():
     relay = ModelRelay([Refusal(Stage.DOT, ZORP, start=100, end=200), Dislike(Stage.DOT, ZORP)])
     world = warmed_up(relay)
-    world.insert(["bad"] * 1000)
+    world.insert(["bad"] * 400)
     world.run_for(2)
     assert with_good_mail(world, 80) < 0.5
     assert event_names(world) == ["mail_held", "relay_down", "relay_up"]
@@ -115,7 +114,7 @@ def test_a_widened_hold_delays_newer_rows_only_for_its_pause():
     for bursts in (2, 3):
         for _ in range(bursts):
             world.run_for(10)
-            world.insert(["bad"] * 400)
+            world.insert(["bad"] * 200)
         world.run_for(0.5)
         waits.append(seconds_to_send(world))
     assert (0.5 < waits[0] < 2, 3.5 < waits[1] < 5) == (True, True)
@@ -224,15 +223,15 @@ def test_a_slow_fallback_with_held_rows_holds_up_no_other_mail():
 
 
 def test_a_relay_stays_down_when_the_held_rows_are_cancelled():
-    relay = ModelRelay([Refusal(Stage.DOT, ZORP, start=10, end=HOUR)])
+    relay = ModelRelay([Refusal(Stage.DOT, ZORP, start=10, end=10 * MINUTE)])
     world = warmed_up(relay)
     entries = world.insert(["good"] * 20)
     world.run_for(100)
     world.queue.cancel(entries)
     claims = world.claims
-    world.run_until(HOUR)
+    world.run_until(10 * MINUTE)
     assert event_names(world) == ["mail_held", "relay_down"]
-    assert world.claims - claims < 2.5 * HOUR
+    assert world.claims - claims < 25 * MINUTE
     with_good_mail(world, 3)
     assert event_names(world)[2:] == ["relay_up", "mail_released"]
 

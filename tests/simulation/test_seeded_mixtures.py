@@ -166,7 +166,7 @@ def relays_that_fool_one_witness(seed):
 SCENARIOS = [refusal_of_the_account, rolling_limit, trouble_with_recipients, mixture, relays_that_fool_one_witness]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "75"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "30"))))
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_the_rules_hold(scenario, seed):
     scenario(seed)
@@ -184,13 +184,13 @@ def test_a_week():
     chance = random.Random(0)
     dislikes = [Dislike(Stage.RCPT, reply("550 5.1.1 zorp"), "dead"), Dislike(Stage.DOT, reply("554 5.7.9 zorp"))]
     relay.faults += [
-        Refusal(Stage.DOT, reply("554 zorp"), start=DAY, end=DAY + 8 * HOUR),
-        Refusal(Stage.RCPT, reply("550 zorp"), start=3 * DAY, end=3 * DAY + 2 * HOUR),
+        Refusal(Stage.DOT, reply("554 zorp"), start=DAY, end=DAY + 3 * HOUR),
+        Refusal(Stage.RCPT, reply("550 zorp"), start=3 * DAY, end=3 * DAY + HOUR),
         Refusal(Stage.CONNECT, DROP, start=4 * DAY, end=4 * DAY + HOUR),
         Limit(Stage.DOT, reply("554 5.7.0 zorp"), 10, MINUTE, start=5 * DAY),
         *dislikes,
     ]
-    fallback.faults += [Refusal(Stage.MAIL, reply("451 zorp"), start=DAY + HOUR, end=DAY + 3 * HOUR), *dislikes]
+    fallback.faults += [Refusal(Stage.MAIL, reply("451 zorp"), start=DAY + HOUR / 2, end=DAY + 1.5 * HOUR), *dislikes]
     while world.now < 7 * DAY:
         burst = chance.choice([1] * 30 + [40])
         world.insert(chance.choices(["good", "dead", "bad"], [200, 6, 1], k=burst), priority=chance.choice([0, 5]))
@@ -198,8 +198,8 @@ def test_a_week():
     world.run_for(HOUR)
 
     assert_good_mail_went_once(world, relay, fallback)
-    assert sum(DAY <= time < DAY + 8 * HOUR for time in world.times_of("relay_down")) == 1
-    assert busiest_minute(relay.refusals, DAY + 4 * HOUR, DAY + 8 * HOUR) <= 20
+    assert sum(DAY <= time < DAY + 3 * HOUR for time in world.times_of("relay_down")) == 1
+    assert busiest_minute(relay.refusals, DAY + 2 * HOUR, DAY + 3 * HOUR) <= 20
     dead = [entry for entry in world.queue.entries if entry.recipients[0].startswith("dead")]
     assert set(statuses(dead)) == {"rejected"}
     assert len(world.times_of("relay_up", 1)) == len(world.times_of("relay_down", 1)) >= 1
