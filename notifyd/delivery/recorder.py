@@ -50,7 +50,7 @@ class Recorder:
                     self._bad_addresses |= {
                         who: each.reason for who, each in outcome.rulings.items() if each.is_bad_address
                     }
-            self.written(row, happened, is_held=claimed.probe_for is not None)
+            self.written(row, happened, stays_held=isinstance(outcome, TransactionResult) and outcome.stays_held)
 
         self._writer.record(
             Write(
@@ -61,11 +61,11 @@ class Recorder:
             )
         )
 
-    def written(self, row: Row, happened: Happened, *, is_held: bool = False) -> None:
+    def written(self, row: Row, happened: Happened, *, stays_held: bool = False) -> None:
         names = events.announce(row, happened)
         with self._lock:
             self._counts.update(names)
-        if row.status is Status.INCOMPLETE and not is_held:
+        if row.status is Status.INCOMPLETE and not stays_held:
             self._on_requeued()
 
     def take_counts(self) -> Counter[str]:

@@ -34,6 +34,5 @@ def judge(relay: Relay, claimed: Claimed, this: Transaction, *, began: float, no
     # A row that spends no try steps aside. With a fallback it doesn't, so that a hold soon takes it there.
     repeats = [each.fault["repeats"] if each.fault else 0 for each in rulings.values() if each.fate is Fate.EXCUSED]
     wait = min(2.0 ** min(max(repeats), 32), relay.longest_pause) if repeats and not relay.has_fallback else 0
-    return TransactionResult(
-        claim=claimed.claim, relay=relay.name, transaction=this, rulings=rulings, wait=_TO_THE_BACK if hold else wait
-    )
+    wait, stays_held = (_TO_THE_BACK, not relay.has_fallback) if hold else (wait, False)
+    return TransactionResult(claimed.claim, relay.name, this, rulings, wait, stays_held)

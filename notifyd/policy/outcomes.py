@@ -79,7 +79,7 @@ class Ruling(NamedTuple):
     is_bad_address: bool = False
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, slots=True)
 class TransactionResult:
     """A transaction, once it has been decided whose fault each failure is."""
 
@@ -89,6 +89,8 @@ class TransactionResult:
     rulings: dict[str, Ruling]
     wait: float = 0
     """How long the row steps aside, if it spends no try."""
+    stays_held: bool = False
+    """So there is no need to look for due rows again."""
 
     def outcomes(self) -> dict[str, list[str]]:
         """The recipients whose try is over, by fate, the most important first."""

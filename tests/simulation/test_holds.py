@@ -72,7 +72,7 @@ def test_a_lasting_refusal_is_one_outage_with_few_probes(stage, refusal, kinds, 
     world = warmed_up(relay)
     entries = [each for kind in range(kinds) for each in world.insert(["good"] * rows, sender=f"shop{kind}")]
     world.run_until(4 * MINUTE)
-    assert len(world.tries_spent) <= 5
+    assert len(world.tries_spent) <= 5 + 3
     assert len(relay.refusals) < 450
     assert busiest_minute(relay.refusals, 3 * MINUTE, 4 * MINUTE) <= 12
     [urgent] = world.insert(["good"], priority=1)

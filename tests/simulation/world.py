@@ -183,7 +183,7 @@ class World:
             self.suppressed |= {address for address, ruling in outcome.rulings.items() if ruling.is_bad_address}
         self.queue.write(change, self.now)
         self._unwritten -= 1
-        if change.row.status is Status.INCOMPLETE and not claimed.probe_for:
+        if change.row.status is Status.INCOMPLETE and not getattr(outcome, "stays_held", False):
             self._rows_may_be_due()
         elif not self._unwritten:
             self._wake()
