@@ -26,9 +26,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-generate: .venv/installed-dev  ## after a change to the models or the migrations
-	$(BIN)/python scripts/write_columns.py > notifyd/model/columns.new
-	mv notifyd/model/columns.new notifyd/model/columns.py
+generate: .venv/installed-dev  ## after a change to the migrations
 	$(BIN)/python scripts/write_schema.py > notifyd/client/schema.sql
 
 floors: .venv/installed-dev build/node_modules/pg  ## the suite, with the oldest libraries that pyproject.toml allows

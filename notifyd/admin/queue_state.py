@@ -1,11 +1,12 @@
-"""The state of the queue and of each route, for `status` and for the first page."""
+"""The state of the queue, and what keeps each route's mail waiting: a pause, an outage, a hold or a limit."""
 
 from notifyd.admin import reports
-from notifyd.admin.holdups import Holdups
 from notifyd.admin.reports import Report
 from notifyd.config.settings import CommonSettings
 from notifyd.model.rows import SLOW_DOT
+from notifyd.store import routes
 from notifyd.store.database import Database
+from notifyd.store.limits import Account
 from notifyd.store.routes import EVERY_ROUTE
 
 
@@ -21,3 +22,41 @@ def queue_state(database: Database, settings: CommonSettings) -> Report:
         "holds": holdups.holds,
         "relays_slow": reports.unanswered_dots(database, for_at_least=SLOW_DOT),
     }
+
+
+class Holdups:
+    """As they were when this was made."""
+
+    def __init__(self, database: Database, settings: CommonSettings) -> None:
+        self._database = database
+        self._routes = settings.all_routes
+        self.served = routes.served(database)
+        self.pauses = routes.pauses(database)
+        # A daemon renews its notes in each interval, so an older one may be out of date.
+        seen_within = 3 * settings.processor.interval + 2 * max((each.timeout for each in settings.relays), default=30)
+        outages, holds = reports.outages_and_holds(database, seen_within=seen_within)
+        self.outages, self.holds = list(filter(self._is_in_use, outages)), list(filter(self._is_in_use, holds))
+
+    def of(self, route: str) -> Report:
+        pauses = [self.pauses[name] for name in (route, routes.EVERY_ROUTE) if name in self.pauses]
+        outages = [each for each in self.outages if each["route"] == route]
+        return {
+            "paused_since": min(pauses, default=None),
+            # With no daemon running, as under cron, the settings at hand are the best guess.
+            "has_daemon": route in (self.served or self._routes or [route]),
+            "relays_down": outages,
+            "holds": [each for each in self.holds if each["route"] == route],
+            "limit_reached": self._limit_reached(route, down={each["relay"] for each in outages}),
+        }
+
+    def _limit_reached(self, route: str, down: set[str]) -> Report | None:
+        relays = self._routes[route].relays if route in self._routes else []
+        relay = next((each for each in relays if each.name not in down), None)
+        if relay and relay.limits and (reached := Account(self._database, relay.name, relay.limits).limit_reached()):
+            return {"relay": relay.name, "limit": str(reached[0]), "until": reached[1]}
+        return None
+
+    def _is_in_use(self, outage: Report) -> bool:
+        if route := self._routes.get(outage["route"]):
+            return outage["relay"] in [relay.name for relay in route.relays]
+        return outage["route"] in self.served or not self._routes

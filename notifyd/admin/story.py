@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from notifyd.admin import stored_rows
-from notifyd.admin.holdups import Holdups
+from notifyd.admin.queue_state import Holdups
 from notifyd.admin.reports import Report
 from notifyd.admin.wording import feedback_in_words, holdups_in_words, moment, refusal_in_words
 from notifyd.config.settings import CommonSettings

@@ -61,7 +61,7 @@ def feedback_in_words(feedback: Report) -> str:
 
 
 def suppression_in_words(suppression: Report) -> str:
-    from notifyd.suppression.rules import in_words
+    from notifyd.suppression.screen import in_words
 
     since = f", since {moment(suppression['created_at'])}" if "created_at" in suppression else ""
     return f"{suppression['address']} {in_words(suppression)}{since}"

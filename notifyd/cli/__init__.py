@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from notifyd.cli import check, erase, feedback, pausing, repair, send, service, show, status, templates
+from notifyd.cli import check, feedback, repair, send, service, show, status, templates
 from notifyd.cli.common import FAILED, MISCONFIGURED, Failure, complain
 from notifyd.config.loading import SettingsError
 from notifyd.store.database import DatabaseError
@@ -26,10 +26,10 @@ app.command("show")(show.show)
 app.command("export")(show.export)
 app.command("retry")(repair.retry)
 app.command("cancel")(repair.cancel)
-app.command("pause")(pausing.pause)
-app.command("resume")(pausing.resume)
+app.command("pause")(repair.pause)
+app.command("resume")(repair.resume)
 app.command("feedback")(feedback.feedback)
-app.command("erase")(erase.erase)
+app.command("erase")(repair.erase)
 
 _suppressions = typer.Typer(no_args_is_help=True, help="Who is not mailed, and why.")
 _suppressions.command("list")(feedback.list_suppressions)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import typer
 
 from notifyd.admin import reports
-from notifyd.admin.holdups import Holdups
+from notifyd.admin.queue_state import Holdups
 from notifyd.admin.reports import Report
 from notifyd.admin.wording import holdups_in_words, moment, refusal_in_words, span
 from notifyd.cli import output
@@ -19,8 +19,7 @@ from notifyd.config.settings import ImapSettings, Settings
 from notifyd.runtime.log import silence_logging
 from notifyd.store import refusals, schema, wakeups
 from notifyd.store.database import Database, DatabaseError
-from notifyd.transports.dialing import dialer_for
-from notifyd.transports.smtp.dialer import RelayUnavailable
+from notifyd.transports.smtp.dialer import Dialer, RelayUnavailable
 
 _SECURITY = {True: "encrypted with TLS", False: "not encrypted", None: "by a local socket"}
 _MEND_THE_SEQUENCE = "SELECT setval(pg_get_serial_sequence('notifyd.queue', 'id'), max(id)) FROM notifyd.messages;"
@@ -81,8 +80,7 @@ def _findings(config: Path | None) -> Iterator[Finding]:
 def _template_findings(settings: Settings) -> Iterator[Finding]:
     if not settings.templates.path:
         return
-    from notifyd.templates.checking import trials
-    from notifyd.templates.rendering import Templates
+    from notifyd.templates.rendering import Templates, trials
 
     results = dict(trials(Templates(settings.templates.path, settings.templates.locale)))
     errors = dict.fromkeys(filter(None, results.values()))
@@ -163,7 +161,7 @@ def _refusing_relays(settings: Settings, database: Database, holdups: Holdups) -
 
 def _try_relay(relay: RelaySettings, database: Database, refusal: str | None) -> tuple[bool, str]:
     try:
-        dialer_for(relay, database).dial().close()
+        Dialer(relay, database).dial().close()
     except RelayUnavailable as error:
         return False, str(error)
     if refusal:

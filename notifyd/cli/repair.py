@@ -1,4 +1,4 @@
-"""retry and cancel."""
+"""The commands that change what is sent: retry, cancel, pause, resume and erase."""
 
 from collections import Counter
 from dataclasses import replace
@@ -6,13 +6,26 @@ from typing import Annotated
 
 import typer
 
+from notifyd.admin import reports
 from notifyd.admin.filters import Filter
-from notifyd.admin.repairs.actions import BUSY, Repairs, Result
+from notifyd.admin.repairs import BUSY, Repairs, Result
+from notifyd.admin.wording import suppression_in_words
 from notifyd.cli import output
-from notifyd.cli.common import FAILED, ConfigOption, DryRunOption, JsonOption, complain, open_database, row_id
+from notifyd.cli.common import (
+    FAILED,
+    AddressArgument,
+    ConfigOption,
+    DryRunOption,
+    Failure,
+    JsonOption,
+    complain,
+    open_database,
+    route_name,
+    row_id,
+)
 from notifyd.cli.filter_options import takes_filter
 from notifyd.model.rows import Status
-from notifyd.store import wakeups
+from notifyd.store import routes, suppressions, wakeups
 from notifyd.store.database import Database
 
 # Resending an uncertain or a cancelled mail is a decision, so a filter must name those.
@@ -101,3 +114,79 @@ def _total(results: list[Result]) -> str:
     counts = Counter[str](each.result for each in results)
     parts = [f"{counts[result]} {words}" for result, words in _IN_A_TOTAL.items() if result in counts]
     return f"Total: {', '.join(parts)}."
+
+
+RouteOption = Annotated[
+    str | None, typer.Option(parser=route_name, metavar="NAME", help="Only this route. [smtp] is called default.")
+]
+
+
+def pause(route: RouteOption = None, config: ConfigOption = None) -> None:
+    """Stop every daemon's sending, until resume.
+
+    Sends that are under way finish. expires_at and retry.max_age keep running.
+    """
+    settings, database = open_database(config)
+    known = settings.all_routes.keys() | routes.served(database)
+    # A misspelt name would leave the mailing running.
+    if route and route not in known and route not in reports.queue_figures(database):
+        raise Failure(f"no daemon or row has the route {route}; the routes are {', '.join(sorted(known))}")
+    is_new = routes.pause(database, route or routes.EVERY_ROUTE)
+    wakeups.wake_daemons(database)
+    what, again = (f"The route {route}", f"resume --route {route}") if route else ("Every route", "resume")
+    output.line(f"{what} {'is paused' if is_new else 'was paused already'}. `notifyd {again}` ends that.")
+
+
+def resume(route: RouteOption = None, config: ConfigOption = None) -> None:
+    """End a pause. With no route, end them all."""
+    _, database = open_database(config)
+    pauses = routes.pauses(database)
+    if route and routes.EVERY_ROUTE in pauses:
+        raise Failure("every route is paused, and only `notifyd resume` with no route ends that")
+    if routes.resume(database, route or routes.EVERY_ROUTE):
+        wakeups.wake_daemons(database)
+        output.line(f"The route {route} is resumed." if route else "Every route is resumed.")
+    elif pauses:
+        output.line(f"The route {route} was not paused. Paused: {', '.join(pauses)}.")
+    else:
+        output.line("Nothing was paused.")
+
+
+_RESULTS = {
+    "cancelled": "Waiting mail, cancelled and erased",
+    "erased": "Finished mail, erased",
+    "goes_to_others": "Waiting mail that still goes to its other recipients, and so keeps its content",
+    "unlinked": "Other people's mail, with the address taken out of sender, reply_to or return_path",
+    "busy": "NOT erased, being locked or in a relay's hands",
+}
+_IDS_SHOWN = 20
+
+
+def erase(
+    address: AddressArgument, dry_run: DryRunOption = False, config: ConfigOption = None, json: JsonOption = False
+) -> None:
+    """Cancel a person's waiting mail, and remove their address, name and mail content. This can't be undone."""
+    from notifyd.admin.erasing.eraser import Eraser
+
+    settings, database = open_database(config)
+    results = Eraser(database, address, max_age=settings.retry.max_age, dry_run=dry_run).erase()
+    ids = {kind: [row_id for row_id, result in results.items() if result == kind] for kind in _RESULTS}
+    kept = suppressions.of_any(database, [address])
+    if json:
+        output.as_json(ids | {"suppressions": kept, "dry_run": dry_run})
+    else:
+        output.lines(f"{_RESULTS[kind]}: {_listed(rows)}." for kind, rows in ids.items() if rows)
+        if not results:
+            output.line(f"No row names {address}.")
+        output.lines(
+            f"A suppression stays, since an opt-out must be honoured: {suppression_in_words(each)}." for each in kept
+        )
+        output.line("Nothing was changed: this is a dry run." if dry_run else "Logs and backups are beyond its reach.")
+    if ids["busy"]:
+        complain("some rows are not erased yet: run this again")
+        raise typer.Exit(FAILED)
+
+
+def _listed(ids: list[int]) -> str:
+    more = f" and {len(ids) - _IDS_SHOWN:,} more" if len(ids) > _IDS_SHOWN else ""
+    return f"{'rows' if len(ids) > 1 else 'row'} {', '.join(map(str, ids[:_IDS_SHOWN]))}{more}"

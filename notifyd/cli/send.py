@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from notifyd.admin import reports, stored_rows
-from notifyd.admin.holdups import Holdups
+from notifyd.admin.queue_state import Holdups
 from notifyd.admin.wording import holdups_in_words
 from notifyd.cli import output
 from notifyd.cli.common import ConfigOption, Failure, JsonOption, duration, open_database, route_name

@@ -9,8 +9,7 @@ from notifyd.cli import output
 from notifyd.cli.common import FAILED, ConfigOption, Failure, JsonOption
 from notifyd.config.loading import SettingsError, load_template_settings, settings_path
 from notifyd.config.settings import TemplateSettings
-from notifyd.mail.content import RenderingFailed
-from notifyd.mail.naming import is_a_name
+from notifyd.mail.content import RenderingFailed, is_a_name
 
 if TYPE_CHECKING:
     from notifyd.templates.rendering import Templates
@@ -23,7 +22,7 @@ FolderOption = Annotated[
 
 def check(folder: FolderOption = None, config: ConfigOption = None, json: JsonOption = False) -> None:
     """Compile every file, and render each example.json."""
-    from notifyd.templates.checking import trials
+    from notifyd.templates.rendering import trials
 
     results = dict(trials(_templates(folder, config)))
     if not results:
@@ -49,12 +48,12 @@ def preview(
     json: JsonOption = False,
 ) -> None:
     """Print the mail that a template gives."""
-    from notifyd.templates import checking
+    from notifyd.templates import rendering
 
     templates = _templates(folder, config)
-    example = templates.folder.path / name / checking.EXAMPLE
+    example = templates.folder.path / name / rendering.EXAMPLE
     try:
-        mail = checking.preview(
+        mail = rendering.preview(
             templates, name, data or (example if is_a_name(name) and example.is_file() else None), locale
         )
     except RenderingFailed as error:

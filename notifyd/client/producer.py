@@ -14,8 +14,7 @@ from uuid import UUID, uuid4
 from notifyd.client import drivers
 from notifyd.client.inserts import Values, inserting
 from notifyd.mail.compose import Composer
-from notifyd.mail.content import Attachment, Content, InvalidMail
-from notifyd.mail.naming import check_template_and_locale
+from notifyd.mail.content import Attachment, Content, InvalidMail, check_template_and_locale
 from notifyd.mail.serialise import header_text, serialise
 from notifyd.model.addresses import Mailbox, decoded_words
 from notifyd.model.columns import WRITTEN

@@ -1,7 +1,7 @@
 """From the TOML file, the environment and the secrets' files to checked settings."""
 
-import codecs
 import difflib
+import json
 import os
 import re
 import tomllib
@@ -104,7 +104,7 @@ def _read_environment(path: Path) -> Toml:
 def _read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
-        return data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise ValueError(error.strerror) from None
     except UnicodeDecodeError as error:

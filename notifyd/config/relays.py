@@ -20,6 +20,7 @@ from notifyd.config.values import (
     Timeout,
     TokenUrl,
     is_loopback,
+    tls_context,
 )
 from notifyd.mail import headers
 from notifyd.mail.content import InvalidMail, custom_headers
@@ -99,8 +100,7 @@ class RelaySettings(Table):
         if not self.client_certificate_file or self.security == "none":
             raise ValueError('a client certificate needs client_certificate_file, and security "starttls" or "tls"')
         try:
-            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            context.load_cert_chain(self.client_certificate_file, self.client_key_file, password="")
+            tls_context(self.ca_file, self.client_certificate_file, self.client_key_file)
         except ssl.SSLError:
             raise ValueError(
                 "client_certificate_file and client_key_file need a PEM certificate and its unencrypted key"

@@ -122,9 +122,20 @@ def _endpoint(value: object) -> Endpoint:
     return Endpoint(host and _host(host), int(port))
 
 
+def tls_context(ca_file: Path | None, certificate: Path | None = None, key: Path | None = None) -> ssl.SSLContext:
+    """For a client. Raises OSError."""
+    context = ssl.create_default_context(cafile=ca_file)
+    if ca_file:
+        # From Python 3.13 on this is set, and refuses a CA that a plain `openssl req -x509` made.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    if certificate:
+        context.load_cert_chain(certificate, key, password="")
+    return context
+
+
 def _ca_file(path: Path) -> Path:
     try:
-        ssl.create_default_context(cafile=path)
+        tls_context(path)
     except ssl.SSLError:
         raise ValueError(f"{path} holds no PEM certificate") from None
     except OSError as error:

@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from notifyd.admin import reports
-from notifyd.admin.holdups import Holdups
+from notifyd.admin.queue_state import Holdups
 from notifyd.admin.wording import held_mail_in_words
 from notifyd.config.settings import Settings
 from notifyd.config.values import Endpoint

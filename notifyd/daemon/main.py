@@ -10,7 +10,6 @@ from importlib.metadata import version
 
 from notifyd.config.loading import SettingsError
 from notifyd.config.settings import Settings
-from notifyd.daemon.reloading import reloaded
 from notifyd.daemon.schedule import Job, Schedule
 from notifyd.runtime import pulse, systemd
 from notifyd.runtime.log import configure_logging, log
@@ -24,6 +23,7 @@ _WATCH_EVERY = 1
 _GRACE_AFTER_A_CRASH = 3
 _LOOK_FOR_RESUME_EVERY = 0.5
 _SHORTEST_STATEMENT_TIMEOUT = 5
+_NEED_A_RESTART = ("database.url", "database.listen_url", "processor.wake_on_insert", "metrics.listen", "feedback.imap")
 
 
 class ThreadDied(Exception):
@@ -221,3 +221,15 @@ def _warn_of_weak_keys(settings: Settings) -> None:
 def _statement_timeout(settings: Settings) -> float:
     """Half a lease, so that a record which met a silent server can be repeated before anyone takes over."""
     return max(settings.processor.lease / 2, _SHORTEST_STATEMENT_TIMEOUT)
+
+
+def reloaded(running: Settings, wanted: Settings) -> tuple[Settings, list[str]]:
+    """The settings to go on with, and the keys whose change has to wait for a restart."""
+    waiting = []
+    for name in _NEED_A_RESTART:
+        table, key = name.split(".")
+        value = getattr(getattr(running, table), key)
+        if value != getattr(getattr(wanted, table), key):
+            waiting.append(name)
+            wanted = wanted.model_copy(update={table: getattr(wanted, table).model_copy(update={key: value})})
+    return wanted, waiting

@@ -10,7 +10,7 @@ from notifyd.config.settings import DEFAULT_MAX_SIZE, CommonSettings, DkimSettin
 from notifyd.mail import content as columns
 from notifyd.mail.compose import Composer, Mail, Stamp
 from notifyd.mail.content import Content, RenderingFailed
-from notifyd.model.addresses import Mailbox
+from notifyd.model.addresses import Mailbox, Recipients
 from notifyd.store.database import Database
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ _UNKNOWN_SENDER = Mailbox("", "unknown@example.invalid")
 class Draft(NamedTuple):
     content: Content
     """With the rendering in it."""
+    people: Recipients | None
     rendering: dict[str, str] | None
     unsubscribe_url: str | None
 
@@ -44,16 +45,16 @@ class Builder:
             signer=_signer(settings.dkim) if settings.dkim else None,
         )
 
-    def draft(self, row_id: int, content: Content, *, was_tried: bool) -> Draft:
-        url = self._unsubscribe_url(row_id, content)
+    def draft(self, row_id: int, content: Content, *, was_tried: bool, people: Recipients | None = None) -> Draft:
+        url = self._unsubscribe_url(row_id, content, people)
         # A try stores its rendering, and later tries send that.
         is_rendered = was_tried and not (content.body_text is None and content.body_html is None)
         if is_rendered or content.raw is not None or not (content.template or "").strip():
-            return Draft(content, None, url)
+            return Draft(content, people, None, url)
         # A row with several recipients has no link, and the same template must still work for it.
         supplied = {"unsubscribe_url": url} if self._settings.unsubscribe.url and content.category else {}
         rendering = self._templates.render(content, supplied)
-        return Draft(Content._make((content._asdict() | rendering).values()), rendering, url)
+        return Draft(Content._make((content._asdict() | rendering).values()), people, rendering, url)
 
     def build(
         self,
@@ -68,6 +69,7 @@ class Builder:
         mail = self.composer.compose(
             draft.content,
             now=now,
+            people=draft.people,
             stamp=stamp,
             unique=unique,
             is_retry=is_retry,
@@ -76,13 +78,13 @@ class Builder:
         )
         return replace(mail, stamp=mail.stamp._replace(rendering=draft.rendering)) if draft.rendering else mail
 
-    def _unsubscribe_url(self, row_id: int, content: Content) -> str | None:
+    def _unsubscribe_url(self, row_id: int, content: Content, people: Recipients | None) -> str | None:
         """Only for one recipient, since a link that several get could unsubscribe the wrong one."""
         if not self._settings.unsubscribe.url or not (category := (content.category or "").strip()):
             return None
         from notifyd.suppression.links import Subscription
 
-        address, *others = columns.recipients(content).addresses()
+        address, *others = (people or columns.recipients(content)).addresses()
         subscription = Subscription(row_id, address, category, content.locale and content.locale.strip()[:20])
         return None if others else f"{self._settings.unsubscribe.url}/{self._tokens.make(subscription)}"
 

@@ -20,7 +20,7 @@ from notifyd.policy.relay import Relay
 from notifyd.runtime.log import log
 from notifyd.store.claims import Claims
 from notifyd.store.database import Database
-from notifyd.transports.dialing import dialer_for
+from notifyd.transports.smtp.dialer import Dialer
 
 if TYPE_CHECKING:
     from notifyd.delivery.allowance import Allowance
@@ -94,7 +94,7 @@ class Crew:
 
     def _senders_of(self, relay: Relay) -> Iterator[Sender]:
         database, settings = self._database, self._settings
-        dialer = dialer_for(relay.settings, database)
+        dialer = Dialer(relay.settings, database)
         preparer = Preparer(Builder(settings, database, relay.settings.headers), self.claims, self._suppressed)
         history = History(database, self.driver, janitor_interval=settings.janitor.interval)
         for slot in relay.slots:

@@ -1,6 +1,7 @@
 """From a claimed row to a mail for one transaction, or to the reason why there is none. It records nothing."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -8,9 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from notifyd.delivery.building import Builder
-from notifyd.delivery.memory import return_large_blocks_when_freed
 from notifyd.mail.compose import Mail, Stamp
-from notifyd.mail.content import Content, InvalidMail, RenderingFailed, recipients
+from notifyd.mail.content import Content, InvalidMail, RenderingFailed, recipients_of
 from notifyd.model.claimed import Claimed
 from notifyd.model.rows import Status
 from notifyd.model.text import excerpt
@@ -27,6 +27,7 @@ Screening = Callable[[list[str], str | None], dict[str, str]]
 
 
 _KIND_COLUMNS = ("sender", "return_path", "category", "template")
+_M_MMAP_THRESHOLD = -3
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,14 +103,14 @@ class Preparer:
             return self._ready(claimed, Content(**columns), ascii_only) if columns else Defer()
 
     def _ready(self, claimed: Claimed, content: Content, ascii_only: bool) -> Ready | Refuse:
-        row, suppressed = claimed.row, {}
+        row, people, suppressed = claimed.row, recipients_of(claimed, content), {}
         if content.category or claimed.anybody_is_blocked:
-            suppressed = self._screening(addresses := recipients(content).addresses(), content.category)
+            suppressed = self._screening(addresses := people.addresses(), content.category)
             if len(suppressed) == len(addresses):
                 return _nobody_is_left(suppressed)
         stamp = Stamp(row.message_id, row.date_header) if row.message_id and row.date_header else None
         mail = self._builder.build(
-            self._builder.draft(row.id, content, was_tried=bool(stamp)),
+            self._builder.draft(row.id, content, was_tried=bool(stamp), people=people),
             now=claimed.database_time(time.monotonic()),
             stamp=stamp,
             unique=f"{claimed.claim} {row.id}",  # the claim is random, and this saves a system call
@@ -127,3 +128,12 @@ class Preparer:
 def _nobody_is_left(suppressed: dict[str, str]) -> Refuse:
     address, reason = next(iter(suppressed.items()))
     return Refuse(Status.SUPPRESSED, f"{address} {reason}", suppressed)
+
+
+@functools.cache
+def return_large_blocks_when_freed() -> None:
+    """Left to itself, glibc learns to keep blocks of up to 32 MB, and each thread then holds on to its own."""
+    import ctypes
+
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)

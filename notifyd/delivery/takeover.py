@@ -10,7 +10,7 @@ from notifyd.policy import transitions
 from notifyd.runtime.log import log
 from notifyd.store import leases, states
 from notifyd.store.database import Database, DatabaseError
-from notifyd.store.set_aside import SetAside
+from notifyd.store.refusals import SetAside
 
 
 class Takeover:

@@ -9,7 +9,7 @@ from notifyd.runtime import metrics
 from notifyd.runtime.log import log
 from notifyd.store import refusals
 from notifyd.store.database import Database, DatabaseDown, DatabaseError, Found
-from notifyd.store.set_aside import SetAside
+from notifyd.store.refusals import SetAside
 
 _WAIT_AFTER_A_REFUSAL = 60
 

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from notifyd.feedback import notices
 from notifyd.feedback.notices import addresses_in
 from notifyd.feedback.pieces import Fields, Pieces, take_apart
+from notifyd.mail.content import message_id_in
 from notifyd.model.text import excerpt
 from notifyd.policy.bad_addresses import enhanced_code, is_bad_address
 
@@ -27,9 +28,9 @@ _RECIPIENT_FIELDS = ("original-recipient", "final-recipient", "action", "status"
 # Postfix and Exim say only in the notice what was refused.
 _STAGE = re.compile(r"(in reply to|after|after pipelined) (end of DATA|DATA|MAIL FROM|RCPT TO)", re.IGNORECASE)
 _NO_COMPLAINT = ("not-spam", "auth-failure")
-_MESSAGE_ID = re.compile(r"<([!-;=?-~]{1,900}+)>|^([!-;=?-~]{1,900}+)$")
 _QUEUE_ID_FIELD = re.compile(r"x-[\w-]*queue-?id|original-envelope-id")
 _RECEIVED_ID = re.compile(r"\bid <?([\w.@+=/-]++)", re.IGNORECASE | re.ASCII)
+_FIT_TO_STORE = re.compile(r"[!-~]{1,902}")
 _RELAY_ID = re.compile(r"[!-~]{1,200}")
 
 
@@ -132,8 +133,8 @@ def _message_id(mail: Pieces) -> str | None:
     # Some servers give the bounce the id of the original mail, so only the place tells which is which.
     references = mail.headers.first("references").split()
     for value in (*mail.returned.every("message-id"), *mail.headers.every("in-reply-to"), *references[-1:]):
-        if found := _MESSAGE_ID.search(value):
-            return f"<{found[1] or found[2]}>"
+        if (found := message_id_in(value)) and _FIT_TO_STORE.fullmatch(found):
+            return found
     return None
 
 

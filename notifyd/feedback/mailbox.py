@@ -9,15 +9,14 @@ from imapclient import IMAPClient
 from imapclient.exceptions import IMAPClientAbortError, IMAPClientError
 
 from notifyd.config.settings import ImapSettings
+from notifyd.config.values import tls_context
 from notifyd.feedback.bounces import MAX_BYTES
 from notifyd.feedback.intake import take_in
 from notifyd.model.text import excerpt, redacted
 from notifyd.runtime import metrics, pulse
 from notifyd.runtime.log import log
 from notifyd.store.database import Database
-from notifyd.transports.dialing import tokens_for
-from notifyd.transports.oauth import TokenError
-from notifyd.transports.smtp.dialer import tls_context
+from notifyd.transports.oauth import TokenError, Tokens
 
 _UIDS_AT_ONCE = 10_000
 
@@ -39,7 +38,7 @@ class BounceMailbox:
         self._database = database
         self._settings = settings
         self.name = f"{settings.username}@{settings.host}:{settings.port}/{settings.folder}"
-        self._tokens = settings.oauth2 and tokens_for(settings.oauth2, self.name, settings.timeout, database)
+        self._tokens = settings.oauth2 and Tokens(settings.oauth2, self.name, settings.timeout, database)
         self._is_down = False
         self._stopping = threading.Event()
 

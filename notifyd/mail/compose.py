@@ -1,7 +1,5 @@
 """Putting a mail together: its envelope, its headers and its body."""
 
-import functools
-import re
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -14,9 +12,8 @@ from notifyd.mail import content as columns
 from notifyd.mail import headers, parts
 from notifyd.mail.content import Content, InvalidMail
 from notifyd.mail.raw import RawMessage
-from notifyd.model.addresses import Mailbox
+from notifyd.model.addresses import Mailbox, Recipients
 
-_date = functools.lru_cache(maxsize=1)(format_datetime)
 _AUTO_SUBMITTED = "Auto-Submitted: auto-generated\r\n"
 _UNSUBSCRIBE = "List-Unsubscribe"
 
@@ -58,17 +55,19 @@ class Composer:
         content: Content,
         *,
         now: datetime,
+        people: Recipients | None = None,
         stamp: Stamp | None = None,
         unique: str | None = None,
         is_retry: bool = False,
         ascii_only: bool = False,
         unsubscribe_url: str | None = None,
     ) -> Mail:
-        """Raises InvalidMail. `stamp` is an earlier try's; `ascii_only` is for a relay that takes nothing else.
+        """Raises InvalidMail. `people` saves reading them again. `stamp` is an earlier try's.
 
-        A new Message-ID is made from `unique`, which nobody may be able to guess.
+        `ascii_only` is for a relay that takes nothing else. A new Message-ID is made from `unique`, which must be
+        hard to guess.
         """
-        to, cc, bcc, unusable = columns.recipients(content)
+        to, cc, bcc, unusable = people or columns.recipients(content)
         if unusable and not self.skips_bad_recipients:
             raise InvalidMail(next(iter(unusable.values())))
         sender = columns.one_mailbox("sender", content.sender)
@@ -76,18 +75,20 @@ class Composer:
         raw = None if content.raw is None else RawMessage(content.raw, ascii_only=ascii_only)
         author = (raw and _author(raw)) or sender or self.sender
         new_id = blake2s((unique or uuid.uuid4().hex).encode(), digest_size=16).hexdigest()
-        stamp = stamp or Stamp(f"<{new_id}@{author.domain}>", _date(now.replace(microsecond=0)))
+        stamp = stamp or Stamp(f"<{new_id}@{author.domain}>", format_datetime(now))
 
         if raw:
             if is_retry:
                 raw.remove("Message-ID", "Date")  # or the mail store would drop it as a copy
-            stamp = Stamp(_without_comments(raw.get("Message-ID")) or stamp.message_id, raw.get("Date") or stamp.date)
+            own_id = raw.get("Message-ID")
+            own_id = columns.message_id_in(own_id) if own_id and "<" in own_id else own_id
+            stamp = Stamp(own_id or stamp.message_id, raw.get("Date") or stamp.date)
             data = _completed(raw, author, stamp, self._defaults(unsubscribe_url, bool(raw.get(_UNSUBSCRIBE))))
         else:
             custom = columns.custom_headers(content.headers)
+            own = {name.lower(): value for name, value in custom}
             if not is_retry:
-                stamp = Stamp(columns.own_message_id(custom) or stamp.message_id, stamp.date)
-            own = {name.lower() for name, _ in custom}
+                stamp = Stamp(columns.message_id_in(own.get("message-id")) or stamp.message_id, stamp.date)
             defaults = self._defaults(unsubscribe_url, _UNSUBSCRIBE.lower() in own)
             custom += [(name, value) for name, value in defaults.items() if name.lower() not in own]
             custom = [(name, value) for name, value in custom if name.lower() != "message-id"]
@@ -157,10 +158,6 @@ def _built(
 
 def _author(raw: RawMessage) -> Mailbox | None:
     return next(iter(columns.mailboxes("raw: From", raw.get("From"))), None)
-
-
-def _without_comments(message_id: str | None) -> str | None:
-    return found[0] if (found := re.search(r"<[^<>]*+>", message_id or "")) else message_id
 
 
 def _completed(raw: RawMessage, author: Mailbox, stamp: Stamp, defaults: Mapping[str, str]) -> bytes:

@@ -1,12 +1,14 @@
 """A row's content columns, read and checked. Whatever can't be sent as it was written is refused here."""
 
 import binascii
+import functools
 import json
 import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from notifyd.model.addresses import AddressError, Mailbox, parse_what_can_be
+from notifyd.model.addresses import AddressError, Mailbox, Recipients, parse_what_can_be
+from notifyd.model.claimed import Claimed
 from notifyd.model.text import excerpt
 
 MAX_RECIPIENTS = 1000
@@ -40,7 +42,11 @@ _TOKEN = r"[A-Za-z0-9!#$&^_.+-]+"
 _CONTENT_TYPE = re.compile(rf'{_TOKEN}/{_TOKEN}(?: *; *{_TOKEN}=(?:{_TOKEN}|"[ !#-\[\]-~]*"))*')
 _CONTENT_ID = re.compile(r"[!-;=?-~]{1,250}")
 _MESSAGE_ID = re.compile(r"<?[!-;=?A-~]{1,640}@[!-;=?A-~]{1,255}>?")
+_ID_IN_A_HEADER = re.compile(r"<([^<>]++)>|^<?([^<>]++)>?$")
 _ATTACHMENT_KEYS = ("filename", "content_base64", "content_type", "content_id")
+_NAME = re.compile(r"\w[\w .-]{0,99}(/\w[\w .-]{0,99}){0,9}")
+# A POSIX locale may end in an encoding or a modifier, as de_DE.UTF-8 does.
+_LOCALE = re.compile(r"([a-z]{2,3}(?:[-_][a-z0-9]{1,8}){0,6})(?:[.@][\w.@-]{1,30})?", re.ASCII)
 
 
 class InvalidMail(ValueError):
@@ -88,17 +94,6 @@ class Content(NamedTuple):
     category: str | None = None
 
 
-class Recipients(NamedTuple):
-    to: list[Mailbox]
-    cc: list[Mailbox]
-    bcc: list[Mailbox]
-    unusable: dict[str, str]
-    """The entries that are no address, each with the reason."""
-
-    def addresses(self) -> list[str]:
-        return [each.address for each in self.to + self.cc + self.bcc]
-
-
 def mailboxes(column: str, text: str | None) -> list[Mailbox]:
     found, unusable = _entries(column, text)
     if unusable:
@@ -143,6 +138,12 @@ def recipients(content: Content) -> Recipients:
     return people
 
 
+def recipients_of(claimed: Claimed, content: Content) -> Recipients:
+    """They are read once for each claim."""
+    claimed.recipients = claimed.recipients or recipients(content)
+    return claimed.recipients
+
+
 def custom_headers(text: str | None) -> list[tuple[str, str]]:
     """A number is its digits, an array is one header for each of its values, and null is no header."""
     given = _json("headers", text, dict, 'an object such as {"X-Order": "48213"}', parse_int=str, parse_float=str)
@@ -159,9 +160,10 @@ def custom_headers(text: str | None) -> list[tuple[str, str]]:
     return headers
 
 
-def own_message_id(headers: list[tuple[str, str]]) -> str | None:
-    ids = (value.strip().removeprefix("<").removesuffix(">") for name, value in headers if name.lower() == "message-id")
-    return next((f"<{each}>" for each in ids), None)
+def message_id_in(header: str | None) -> str | None:
+    """With its angle brackets, and without the comments around it."""
+    found = _ID_IN_A_HEADER.search((header or "").strip())
+    return found and f"<{found[1] or found[2]}>"
 
 
 def _header_problem(name: str, values: list[Any]) -> str | None:
@@ -220,3 +222,22 @@ def _attachment(where: str, entry: object) -> Attachment:
     except ValueError:
         raise InvalidMail(f"{where}: content_base64 is not valid base64") from None
     return Attachment(filename, content, content_type or None, content_id or None)
+
+
+def check_template_and_locale(template: str, locale: str | None) -> None:
+    if not is_a_name(template.strip()):
+        raise InvalidMail(f"template: '{excerpt(template, 80)}' is not a name such as reset or orders/shipped")
+    if locale and locale.strip() and not _LOCALE.fullmatch(locale.strip().lower()):
+        raise InvalidMail(f"locale: '{excerpt(locale, 80)}' is not a locale such as de or pt-BR")
+
+
+def is_a_name(text: str) -> bool:
+    return bool(_NAME.fullmatch(text))
+
+
+@functools.lru_cache(maxsize=500)
+def fallbacks(locale: str) -> tuple[str, ...]:
+    """`pt_BR` gives pt-br and pt. What is no locale gives nothing."""
+    found = _LOCALE.fullmatch(locale.strip().lower())
+    parts = re.split("[-_]", found[1]) if found else []
+    return tuple("-".join(parts[:length]) for length in range(len(parts), 0, -1))

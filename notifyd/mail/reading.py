@@ -1,5 +1,6 @@
 """A finished message as its reader sees it: the headers, a text, an HTML page and files."""
 
+import encodings.aliases
 from collections.abc import Iterator
 from email.message import Message
 from typing import NamedTuple
@@ -8,6 +9,14 @@ from notifyd.mail.content import Attachment
 from notifyd.mail.recoding import parsed
 from notifyd.mail.serialise import header_text
 from notifyd.model.addresses import decoded_words
+
+# By a charset's name. Python's other codecs are no charsets, and Punycode would take quadratic time.
+_CODECS = {
+    name: codec
+    for alias, codec in (encodings.aliases.aliases | {"koi8u": "koi8_u", "windows_874": "cp874"}).items()
+    for name in (alias, codec)
+    if not codec.endswith(("_codec", "rot_13", "mbcs", "tactis"))
+}
 
 
 class Reading(NamedTuple):
@@ -34,12 +43,8 @@ def read(data: bytes) -> Reading:
 
 
 def text_of(part: Message) -> str:
-    """In its stated charset, or as UTF-8 if that is unknown. Punycode would take quadratic time."""
-    charset = part.get_content_charset("utf-8")
-    try:
-        return _content(part).decode("utf-8" if "punycode" in charset else charset, errors="replace")
-    except (LookupError, ValueError):
-        return _content(part).decode(errors="replace")
+    codec = _CODECS.get(encodings.normalize_encoding(part.get_content_charset("")), "utf-8")
+    return _content(part).decode(codec, errors="replace")
 
 
 def _leaves(part: Message) -> Iterator[Message]:

@@ -49,7 +49,18 @@ class Mailbox(NamedTuple):
 
     @property
     def domain(self) -> str:
-        return self.address.rpartition("@")[2]
+        return domain_of(self.address)
+
+
+class Recipients(NamedTuple):
+    to: list[Mailbox]
+    cc: list[Mailbox]
+    bcc: list[Mailbox]
+    unusable: dict[str, str]
+    """The entries that are no address, each with the reason."""
+
+    def addresses(self) -> list[str]:
+        return [each.address for each in self.to + self.cc + self.bcc]
 
 
 def parse_list(text: str) -> list[Mailbox]:
@@ -131,7 +142,7 @@ def _entries(text: str) -> Iterator[str]:
             yield entry
 
 
-@functools.lru_cache(maxsize=512)  # senders repeat, and a recipient is read for suppressions, its link and its mail
+@functools.lru_cache(maxsize=512)  # senders repeat
 def _mailbox(entry: str) -> Mailbox:
     if named := _NAME_FIRST.fullmatch(entry) or _NAME_LAST.fullmatch(entry):
         address = named["address"].strip()

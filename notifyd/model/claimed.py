@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from notifyd.model.addresses import Recipients
 from notifyd.model.rows import Row
 
 Columns = dict[str, Any]
@@ -61,6 +62,7 @@ class Claimed:
     anybody_is_blocked: bool = False
     """If not, a row with no category needs no look at the suppressions."""
     probe_for: Scope | None = None
+    recipients: Recipients | None = None
 
     @property
     def is_huge(self) -> bool:

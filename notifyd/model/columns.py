@@ -1,131 +1,22 @@
-"""Lists of columns. `make generate` writes this file from store/models.py, so change that and not this.
+"""What is done with each public column. The daemon and the client use this, so that they need not load SQLAlchemy.
 
-They are kept here so that neither the daemon nor an application has to load SQLAlchemy to know them.
+A test checks these against store/models.py.
 """
 
-WRITTEN = {
-    "recipient": "text",
-    "cc": "text",
-    "bcc": "text",
-    "reply_to": "text",
-    "sender": "text",
-    "return_path": "text",
-    "subject": "text",
-    "headers": "jsonb",
-    "body_text": "text",
-    "body_html": "text",
-    "attachments": "jsonb",
-    "raw": "bytea",
-    "template": "text",
-    "data": "jsonb",
-    "locale": "text",
-    "digest_key": "text",
-    "category": "text",
-    "retries_left": "integer",
-    "send_after": "timestamp with time zone",
-    "expires_at": "timestamp with time zone",
-    "route": "text",
-    "priority": "smallint",
-    "idempotency_key": "text",
-    "resend_if_uncertain": "boolean",
-    "metadata": "jsonb",
-}
-"""What an application may write, with the type."""
+_PEOPLE = dict.fromkeys(["recipient", "cc", "bcc", "reply_to", "sender", "return_path"], "text")
+_LABELS = dict.fromkeys(["template", "locale", "digest_key", "category"], "text")
+_SCHEDULE = {"retries_left": "integer"} | dict.fromkeys(["send_after", "expires_at"], "timestamp with time zone")
+_OPTIONS = {"route": "text", "priority": "smallint", "idempotency_key": "text", "resend_if_uncertain": "boolean"}
+_TIMES = ("created_at", "handed_over_at", "finished_at")
+_RESULTS = ("message_id", "date_header", "last_error", "attempts", "recipient_status", "uncertain_attempts")
 
-CONTENT = (
-    "recipient",
-    "cc",
-    "bcc",
-    "reply_to",
-    "sender",
-    "return_path",
-    "subject",
-    "headers",
-    "body_text",
-    "body_html",
-    "attachments",
-    "raw",
-    "template",
-    "data",
-    "locale",
-    "digest_key",
-    "category",
-)
-"""What the mail is built from."""
-
-PURGED = (
-    "body_text",
-    "body_html",
-    "attachments",
-    "raw",
-    "data",
-)
+PURGED = {"body_text": "text", "body_html": "text", "attachments": "jsonb", "raw": "bytea", "data": "jsonb"}
 """What janitor.body_retention empties."""
-
-COPIED = (
-    "recipient",
-    "cc",
-    "bcc",
-    "reply_to",
-    "sender",
-    "return_path",
-    "subject",
-    "headers",
-    "body_text",
-    "body_html",
-    "attachments",
-    "raw",
-    "template",
-    "data",
-    "locale",
-    "digest_key",
-    "category",
-    "route",
-    "priority",
-    "idempotency_key",
-    "resend_if_uncertain",
-    "metadata",
-)
+CONTENT = _PEOPLE | {"subject": "text", "headers": "jsonb"} | PURGED | _LABELS
+"""What the mail is built from."""
+COPIED = CONTENT | _OPTIONS | {"metadata": "jsonb"}
 """What `notifyd retry` copies to the new row."""
-
-ARCHIVED = (
-    "id",
-    "status",
-    "finished_at",
-    "recipient",
-    "cc",
-    "bcc",
-    "reply_to",
-    "sender",
-    "return_path",
-    "subject",
-    "headers",
-    "body_text",
-    "body_html",
-    "attachments",
-    "raw",
-    "template",
-    "data",
-    "locale",
-    "digest_key",
-    "category",
-    "retries_left",
-    "send_after",
-    "expires_at",
-    "route",
-    "priority",
-    "idempotency_key",
-    "resend_if_uncertain",
-    "metadata",
-    "created_at",
-    "handed_over_at",
-    "message_id",
-    "date_header",
-    "last_error",
-    "attempts",
-    "recipient_status",
-    "uncertain_attempts",
-    "retry_of",
-    "merged_into",
-)
+WRITTEN = COPIED | _SCHEDULE
+"""What an application may write."""
+ARCHIVED = ("id", "status", *WRITTEN, *_TIMES, *_RESULTS, "retry_of", "merged_into")
 """What the janitor moves to the audit table."""

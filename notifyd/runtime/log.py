@@ -1,34 +1,20 @@
 """Structured logs on standard error: one line for each event, libraries' lines included."""
 
-import contextlib
 import functools
 import logging
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
+
+import structlog
+from structlog.typing import EventDict, Processor
 
 from notifyd.config.settings import LogSettings
 from notifyd.model.text import excerpt
 from notifyd.runtime.logbuffer import LogBuffer
-
-
-@contextlib.contextmanager
-def _as_if_not_installed(*modules: str) -> Iterator[None]:
-    hidden = [name for name in modules if name not in sys.modules]
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-    yield
-    for name in hidden:
-        del sys.modules[name]
-
-
-# structlog would load these for tracebacks that we never show, at 4 MB and a tenth of the start-up.
-with _as_if_not_installed("rich.console", "rich.pretty"):
-    import structlog
-    from structlog.typing import EventDict, Processor
 
 log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
 

@@ -23,9 +23,8 @@ from notifyd.store.fragments import (
     priorities,
 )
 from notifyd.store.held_rows import HeldRows
-from notifyd.store.refusals import bisect_failed_batch
+from notifyd.store.refusals import SetAside, bisect_failed_batch
 from notifyd.store.schema import IS_CURRENT, REVISION
-from notifyd.store.set_aside import SetAside
 from notifyd.store.states import STATE, to_row
 
 SMALL_CONTENT = 64_000

@@ -29,7 +29,7 @@ _CHECK_EVERY = 0.25
 
 
 def connect(url: SecretStr) -> Connection:
-    _look_for_no_certificate_in_a_closed_home()
+    _skip_unreadable_client_cert()
     options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url.get_secret_value())
     options["client_encoding"] = "utf8"
     # A prepared statement is connection state, which a pooler in transaction mode loses.
@@ -43,7 +43,7 @@ def readable_within(connection: Connection, seconds: float) -> bool:
     return bool(poller.poll(1000 * seconds))
 
 
-def _look_for_no_certificate_in_a_closed_home() -> None:
+def _skip_unreadable_client_cert() -> None:
     """libpq gives up on TLS if it may not look for ~/.postgresql/postgresql.crt, as under systemd's ProtectHome."""
     try:
         Path("~/.postgresql/postgresql.crt").expanduser().stat()

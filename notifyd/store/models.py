@@ -1,7 +1,6 @@
 """The schema, as the migrations must leave it. docs/tables.md says what each column means."""
 
 from datetime import datetime
-from enum import Flag, auto
 from typing import Any, ClassVar
 from uuid import UUID
 
@@ -33,49 +32,34 @@ class Base(DeclarativeBase):
     type_annotation_map: ClassVar = {str: Text, datetime: DateTime(timezone=True)}
 
 
-class Use(Flag):
-    """What is done with a column. model/columns.py is written from these."""
-
-    WRITTEN = auto()
-    COPIED = auto()
-    IN_MAIL = auto()
-    PURGED = auto()
-
-
-_SCHEDULE = {"use": Use.WRITTEN}
-_OPTION = {"use": Use.WRITTEN | Use.COPIED}
-_HEAD = {"use": Use.WRITTEN | Use.COPIED | Use.IN_MAIL}
-_BODY = {"use": Use.WRITTEN | Use.COPIED | Use.IN_MAIL | Use.PURGED}
-
-
 class Message:
     """The public columns, which the queue and the audit table share."""
 
-    recipient: Mapped[str | None] = mapped_column(info=_HEAD)
-    cc: Mapped[str | None] = mapped_column(info=_HEAD)
-    bcc: Mapped[str | None] = mapped_column(info=_HEAD)
-    reply_to: Mapped[str | None] = mapped_column(info=_HEAD)
-    sender: Mapped[str | None] = mapped_column(info=_HEAD)
-    return_path: Mapped[str | None] = mapped_column(info=_HEAD)
-    subject: Mapped[str | None] = mapped_column(info=_HEAD)
-    headers: Mapped[Any | None] = mapped_column(JSONB(none_as_null=True), info=_HEAD)
-    body_text: Mapped[str | None] = mapped_column(info=_BODY)
-    body_html: Mapped[str | None] = mapped_column(info=_BODY)
-    attachments: Mapped[Any | None] = mapped_column(JSONB(none_as_null=True), info=_BODY)
-    raw: Mapped[bytes | None] = mapped_column(info=_BODY)
-    template: Mapped[str | None] = mapped_column(info=_HEAD)
-    data: Mapped[Any | None] = mapped_column(JSONB(none_as_null=True), info=_BODY)
-    locale: Mapped[str | None] = mapped_column(info=_HEAD)
-    digest_key: Mapped[str | None] = mapped_column(info=_HEAD)
-    category: Mapped[str | None] = mapped_column(info=_HEAD)
-    retries_left: Mapped[int] = mapped_column(server_default="30", info=_SCHEDULE)
-    send_after: Mapped[datetime] = mapped_column(server_default=_NOW, info=_SCHEDULE)
-    expires_at: Mapped[datetime | None] = mapped_column(info=_SCHEDULE)
-    route: Mapped[str | None] = mapped_column(info=_OPTION)
-    priority: Mapped[int] = mapped_column(SmallInteger, server_default=text("0"), info=_OPTION)
-    idempotency_key: Mapped[str | None] = mapped_column(info=_OPTION)
-    resend_if_uncertain: Mapped[bool] = mapped_column(server_default="true", info=_OPTION)
-    metadata_: Mapped[Any | None] = mapped_column("metadata", JSONB(none_as_null=True), info=_OPTION)
+    recipient: Mapped[str | None]
+    cc: Mapped[str | None]
+    bcc: Mapped[str | None]
+    reply_to: Mapped[str | None]
+    sender: Mapped[str | None]
+    return_path: Mapped[str | None]
+    subject: Mapped[str | None]
+    headers: Mapped[Any | None] = mapped_column(JSONB(none_as_null=True))
+    body_text: Mapped[str | None]
+    body_html: Mapped[str | None]
+    attachments: Mapped[Any | None] = mapped_column(JSONB(none_as_null=True))
+    raw: Mapped[bytes | None]
+    template: Mapped[str | None]
+    data: Mapped[Any | None] = mapped_column(JSONB(none_as_null=True))
+    locale: Mapped[str | None]
+    digest_key: Mapped[str | None]
+    category: Mapped[str | None]
+    retries_left: Mapped[int] = mapped_column(server_default="30")
+    send_after: Mapped[datetime] = mapped_column(server_default=_NOW)
+    expires_at: Mapped[datetime | None]
+    route: Mapped[str | None]
+    priority: Mapped[int] = mapped_column(SmallInteger, server_default=text("0"))
+    idempotency_key: Mapped[str | None]
+    resend_if_uncertain: Mapped[bool] = mapped_column(server_default="true")
+    metadata_: Mapped[Any | None] = mapped_column("metadata", JSONB(none_as_null=True))
 
     created_at: Mapped[datetime] = mapped_column(server_default=_NOW)
     handed_over_at: Mapped[datetime | None]

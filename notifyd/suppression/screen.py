@@ -1,24 +1,26 @@
-"""Looking recipients up just before their mail is built."""
+"""Which recipients must not get a mail. They are looked up just before it is built.
+
+Only `blocked` stops a mail that has no category, and notifyd never sets that by itself. So a password reset goes.
+"""
 
 import contextlib
-import functools
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from notifyd.mail import content as columns
-from notifyd.mail.content import Content, InvalidMail
+from notifyd.mail.content import Content, InvalidMail, recipients_of
 from notifyd.model.claimed import Claimed
 from notifyd.store import suppressions
 from notifyd.store.database import Database, Found
-from notifyd.suppression import rules
 
 _FRESH_FOR = 0.25
 _MOST_AHEAD = 2000
+_IN_WORDS = {"blocked": "is blocked", "bounce": "has bounced as a bad address", "complaint": "has complained"}
 
 
 class Screen:
-    """Shared by all senders. A query for each mail would cost a round trip, so each one covers the rows to come."""
+    """Shared by all senders. A query for each mail would halve the rate, so each one covers the rows to come."""
 
     def __init__(self, database: Database, claimed_rows: Callable[[], Iterable[Claimed]]) -> None:
         self._database = database
@@ -33,21 +35,33 @@ class Screen:
             now = time.monotonic()
             if any(address not in self._known or now - self._known[address][0] > _FRESH_FOR for address in addresses):
                 self._known = {address: each for address, each in self._known.items() if now - each[0] <= _FRESH_FOR}
-                answers = suppressions.of_each(self._database, {*addresses, *self._to_come()} - self._known.keys())
-                self._known |= {address: (now, found) for address, found in answers.items()}
+                wanted = {*addresses, *itertools.islice(self._to_come(), _MOST_AHEAD)} - self._known.keys()
+                self._known |= {
+                    who: (now, found) for who, found in suppressions.of_each(self._database, wanted).items()
+                }
             found = [(address, each) for address in addresses for each in self._known[address][1]]
-        return {address: rules.in_words(each) for address, each in found if rules.stops(each, category)}
+        return {address: in_words(each) for address, each in found if _stops(each, category)}
 
     def _to_come(self) -> Iterator[str]:
-        count = 0
         for claimed in self._claimed_rows():
-            if (row := claimed.content) and count < _MOST_AHEAD:
+            if claimed.content:
                 with contextlib.suppress(InvalidMail):
-                    addresses = _addresses(row["recipient"], row["cc"], row["bcc"])
-                    count += len(addresses)
-                    yield from addresses
+                    yield from (claimed.recipients or recipients_of(claimed, Content(**claimed.content))).addresses()
 
 
-@functools.lru_cache(maxsize=512)
-def _addresses(recipient: str | None, cc: str | None, bcc: str | None) -> list[str]:
-    return columns.recipients(Content(recipient, cc, bcc)).addresses()
+def _stops(suppression: Found, category: str | None) -> bool:
+    if suppression["reason"] == "blocked":
+        return True
+    if not _plain(category):
+        return False
+    return suppression["reason"] != "unsubscribed" or _plain(suppression["category"]) in ("", _plain(category))
+
+
+def in_words(suppression: Found) -> str:
+    """To follow the address."""
+    category = (suppression["category"] or "").strip()
+    return _IN_WORDS.get(suppression["reason"]) or f"has unsubscribed from {category or 'every category'}"
+
+
+def _plain(category: str | None) -> str:
+    return (category or "").strip().lower()

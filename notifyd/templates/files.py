@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 from jinja2.loaders import split_template_path
 
-from notifyd.mail.naming import is_a_name
+from notifyd.mail.content import is_a_name
 
 Version = tuple[int, int, int]
 

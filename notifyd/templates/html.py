@@ -3,11 +3,11 @@
 import re
 
 import css_inline
-import lxml.html
 from inscriptis.html_engine import Inscriptis
 
+from notifyd.mail.markup import parse_html
+
 _INLINER = css_inline.CSSInliner(load_remote_stylesheets=False, keep_at_rules=True)
-_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
 def with_styles_inline(html: str) -> str:
@@ -15,9 +15,7 @@ def with_styles_inline(html: str) -> str:
 
 
 def as_text(html: str) -> str:
-    page = lxml.html.document_fromstring(
-        f"<html>{_NOT_IN_XML.sub('', html)}".encode(), lxml.html.HTMLParser(encoding="utf-8", remove_comments=True)
-    )
+    page = parse_html(html)
     # In mail, tables are for layout, and their columns would be padded out side by side.
     for element in page.iter("table", "tr", "td", "th"):
         is_cell = element.tag in ("td", "th")

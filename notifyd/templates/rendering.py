@@ -1,4 +1,4 @@
-"""From a row's template, data and locale to its subject and bodies."""
+"""From a row's template, data and locale to its subject and bodies; and trials of that, for `templates check`."""
 
 import contextlib
 import decimal
@@ -12,8 +12,14 @@ from typing import Any
 import jinja2
 from babel import Locale, UnknownLocaleError
 
-from notifyd.mail.content import LONG_NUMBER, Content, InvalidMail, RenderingFailed
-from notifyd.mail.naming import check_template_and_locale, fallbacks
+from notifyd.mail.content import (
+    LONG_NUMBER,
+    Content,
+    InvalidMail,
+    RenderingFailed,
+    check_template_and_locale,
+    fallbacks,
+)
 from notifyd.model.text import excerpt
 from notifyd.templates import html
 from notifyd.templates.engine import Engine, Job, check_length, job, with_nulls
@@ -25,6 +31,7 @@ MAX_SUBJECT_LENGTH = 10_000
 FILES = {"subject": "subject.txt", "body_text": "body.txt", "body_html": "body.html"}
 
 _ENOUGH_DIGITS = 250
+EXAMPLE = "example.json"
 
 
 class Templates:
@@ -125,3 +132,34 @@ def _naming_the_place(file: str) -> Iterator[None]:
         ]
         cause = error.message if isinstance(error, jinja2.TemplateError) else f"{type(error).__name__}: {error}"
         raise RenderingFailed(excerpt(f"template {lines[-1] if lines else file}: {cause}")) from None
+
+
+def preview(templates: Templates, name: str, data: Path | None, locale: str | None) -> dict[str, str]:
+    """Raises RenderingFailed."""
+    try:
+        text = data.read_text(encoding="utf-8-sig") if data else None
+        content = Content(None, template=name, data=text, locale=locale)
+        return templates.render(content, {"unsubscribe_url": "https://example.com/unsubscribe"})
+    except (InvalidMail, OSError, UnicodeError) as error:
+        raise RenderingFailed(f"template {name}: {error}") from None
+
+
+def trials(templates: Templates) -> Iterator[tuple[str, str | None]]:
+    """Compiles each file, and renders each example in each language. Yields what was tried, and what went wrong."""
+    folder = templates.folder
+    for file in folder.list_templates():
+        try:
+            templates.compile(file)
+            yield file, None
+        except RenderingFailed as error:
+            yield file, str(error)
+    for example in sorted(folder.path.glob(f"*/**/{EXAMPLE}")):
+        name = example.parent.relative_to(folder.path).as_posix()
+        languages = {each for file in FILES.values() for each in folder.versions(f"{name}/{file}") if fallbacks(each)}
+        for language in [] if name.startswith(".") else [None, *sorted(languages)]:
+            trial = f"{name}/{EXAMPLE}" + (f", in {language}" if language else "")
+            try:
+                preview(templates, name, example, language)
+                yield trial, None
+            except RenderingFailed as error:
+                yield trial, str(error)

@@ -1,5 +1,6 @@
 """Access tokens for XOAUTH2: by refresh token if there is one, else by client credentials."""
 
+import contextlib
 import http.client
 import json
 import threading
@@ -7,39 +8,72 @@ import time
 import urllib.error
 import urllib.parse
 import urllib.request
-from typing import Any, Protocol
+from base64 import urlsafe_b64encode
+from hashlib import sha256
+from typing import Any
 
 from notifyd.config.relays import OAuth2Settings
 from notifyd.config.values import is_loopback
 from notifyd.model.text import excerpt, redacted
 from notifyd.runtime import pulse
+from notifyd.runtime.log import log
+from notifyd.store.database import Database, DatabaseError
 
 _RENEWAL_MARGIN = 300
+_LOAD = "SELECT encrypted FROM notifyd.refresh_tokens WHERE id = %(id)s"
+_SAVE = """
+    INSERT INTO notifyd.refresh_tokens (id, encrypted) VALUES (%(id)s, %(encrypted)s)
+    ON CONFLICT (id) DO UPDATE SET encrypted = excluded.encrypted
+"""
 
 
 class TokenError(Exception):
     pass
 
 
-class RefreshToken(Protocol):
-    """Some providers replace it each time that it is used."""
+class _RefreshToken:
+    """Some providers replace it at each use. So the latest is stored, for the next start and for other daemons.
 
-    def latest(self) -> str: ...
+    It is encrypted with the token in the settings. A backup doesn't reveal it, and a new token there starts again.
+    """
 
-    def rotate(self, token: str) -> None: ...
+    def __init__(self, first: str, relay: str, database: Database) -> None:
+        from cryptography.fernet import Fernet  # slow to import, and seldom needed
 
-    def keep(self) -> None:
-        """Called at each login, in case a rotated token has yet to be stored."""
+        self._token = first
+        self._relay = relay
+        self._database = database
+        self._id = sha256(f"id {first}".encode()).hexdigest()
+        self._cipher = Fernet(urlsafe_b64encode(sha256(f"key {first}".encode()).digest()))
+        self.is_saved = True
+
+    def latest(self) -> str:
+        from cryptography.fernet import InvalidToken
+
+        if self.is_saved:
+            with contextlib.suppress(DatabaseError, InvalidToken):
+                self._token = self._cipher.decrypt(self._database.value(_LOAD, {"id": self._id}) or b"").decode()
+        return self._token
+
+    def save(self, rotated: str | None = None) -> None:
+        self._token, self.is_saved = rotated or self._token, False
+        try:
+            self._database.execute(_SAVE, {"id": self._id, "encrypted": self._cipher.encrypt(self._token.encode())})
+            self.is_saved = True
+        except DatabaseError as error:
+            if rotated:  # else it has been said
+                log.warning("refresh_token_not_saved", relay=self._relay, error=str(error))
 
 
 class Tokens:
     """One token for all of a relay's connections."""
 
-    def __init__(self, settings: OAuth2Settings, timeout: float, refresh_token: RefreshToken | None) -> None:
+    def __init__(self, settings: OAuth2Settings, relay: str, timeout: float, database: Database) -> None:
         self._settings = settings
         self._timeout = timeout
         self._client_secret = settings.client_secret.get_secret_value() if settings.client_secret else None
-        self._refresh_token = refresh_token
+        first = settings.refresh_token
+        self._refresh_token = _RefreshToken(first.get_secret_value(), relay, database) if first else None
         self._lock = threading.Lock()
         self._token = ""
         self._renew_at = 0.0
@@ -51,8 +85,8 @@ class Tokens:
         try:
             if self._token in ("", refused) or time.monotonic() >= self._renew_at:
                 self._renew()
-            elif self._refresh_token:
-                self._refresh_token.keep()
+            elif self._refresh_token and not self._refresh_token.is_saved:
+                self._refresh_token.save()
             return self._token
         finally:
             self._lock.release()
@@ -71,7 +105,7 @@ class Tokens:
         self._token = str(answer["access_token"])
         self._renew_at = asked_at + lifetime - min(_RENEWAL_MARGIN, lifetime / 2)
         if self._refresh_token and (rotated := answer.get("refresh_token")) and rotated != refresh_token:
-            self._refresh_token.rotate(str(rotated))
+            self._refresh_token.save(str(rotated))
 
     def _ask(self, refresh_token: str | None) -> dict[str, Any]:
         form = {

@@ -22,7 +22,7 @@ from notifyd.store.database import DatabaseDown, DatabaseError, TimedOut
 from notifyd.store.fragments import LAST_ID
 from notifyd.web import sandbox, searching
 from notifyd.web.overview import TONES, overview
-from notifyd.web.time_limit import TimeLimitedDatabase, start_the_clock
+from notifyd.web.searching import TimeLimitedDatabase, start_the_clock
 
 _STATEMENT_TIMEOUT = 20
 _BODY_SECONDS = 15

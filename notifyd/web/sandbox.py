@@ -8,6 +8,7 @@ import lxml.etree
 import lxml.html
 
 from notifyd.mail.content import Attachment
+from notifyd.mail.markup import parse_html
 
 POLICY = (
     "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'; font-src data:;"
@@ -17,14 +18,11 @@ MAX_IMAGE_BYTES = 30_000_000
 
 # A browser connects ahead for some of these, whatever the policy says.
 _REMOVED = ("script", "link", "meta", "base", "iframe", "frame", "object", "embed", "noscript", "template")
-# lxml takes no control character and no empty page, and unlike a browser, it stops at the end tags.
-_UNPARSABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|</(?:html|body)\s*>", re.IGNORECASE)
 _CID = re.compile(r"cid:([^\s\"'<>()]{1,750}+)", re.IGNORECASE)
 
 
 def shown(html: str, attachments: list[Attachment]) -> str:
-    parser = lxml.html.HTMLParser(encoding="utf-8", remove_comments=True, huge_tree=True)
-    page = lxml.html.document_fromstring(f"{_UNPARSABLE.sub('', html)}<br hidden>".encode(errors="replace"), parser)
+    page = parse_html(html)
     lxml.etree.strip_elements(page, *_REMOVED, with_tail=False)
     for link in page.iter("a", "area"):
         # It keeps its look and tells its address, but a click can't use up a reset link.

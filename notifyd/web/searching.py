@@ -3,18 +3,18 @@
 import contextlib
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from flask import g
 from werkzeug.datastructures import MultiDict
 
 from notifyd.admin import reports, search
 from notifyd.admin.filters import Filter, parse_moment, parse_pair
 from notifyd.admin.reports import Report
 from notifyd.model.rows import Status
-from notifyd.store.database import Database, TimedOut
-from notifyd.web.time_limit import seconds_left
+from notifyd.store.database import Database, Found, Script, TimedOut
 
 PAGE_ROWS = 50
 MAX_FIELD_LENGTH = 1000
@@ -22,6 +22,8 @@ TEXT_FIELDS = ("recipient", "subject", "route", "category", "template", "key", "
 
 _FIRST_WINDOW = 20_000
 _QUICK = 0.1
+PAGE_SECONDS = 0.75
+_LEAST = 0.05
 
 
 class BadField(Exception):
@@ -102,3 +104,19 @@ def in_windows(
             return Page(rows[:PAGE_ROWS], rows[PAGE_ROWS - 1]["id"])
         end, width = window.start, width * (3 if time.monotonic() - began < _QUICK / 3 else 1)
     return Page(rows, None)
+
+
+def start_the_clock(seconds: float = PAGE_SECONDS) -> None:
+    g.deadline = time.monotonic() + seconds
+
+
+def seconds_left() -> float:
+    return float(g.deadline - time.monotonic())
+
+
+class TimeLimitedDatabase(Database):
+    def execute(self, statement: str, values: Mapping[str, Any] | None = None, *, slow: bool = False) -> list[Found]:
+        """Raises TimedOut."""
+        milliseconds = int(1000 * max(seconds_left(), _LEAST))
+        settings = f"SET LOCAL statement_timeout = {milliseconds}; SET LOCAL jit = off; SET TRANSACTION READ ONLY;"
+        return super().execute(Script(settings + statement), values)

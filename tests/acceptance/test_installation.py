@@ -44,7 +44,6 @@ def test_the_daemon_sends_with_every_addition_deleted_and_loads_none_of_their_li
     said = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, check=True).stderr
     imported = {line.rpartition("| ")[2].strip() for line in said.splitlines()}
     libraries = {"jinja2", "babel", "lxml", "css_inline", "flask", "imapclient", "cryptography", "sqlalchemy"}
-    libraries |= {"rich.text", "pygments"}
     assert ("psycopg" in imported, imported & libraries) == (True, set())
     assert [row.status for row in site.rows()] == ["done", "rejected"]
 

@@ -216,7 +216,7 @@ def test_odd_replies_are_stored_clean_and_short(site, relay):
     relay.on("dot", b"250-Queued\r\n" + b"250-and so on\r\n" * 20_000 + b"250 " + b"x" * 100_000)
     refused, sent = site.insert(), site.insert("bo@example.com")
     site.run_once()
-    assert site.row(refused).last_error == r"550 5.1.1 Empfänger\x00 unbekannt \x1b[31m"
+    assert site.row(refused).last_error == r"550 5.1.1 Empf\xe4nger\x00 unbekannt \x1b[31m"
     [attempt] = site.row(sent).attempts
     assert (attempt["outcome"], attempt["reply"][:20], len(attempt["reply"])) == ("sent", "250 Queued and so on", 504)
 

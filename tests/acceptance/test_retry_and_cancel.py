@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from notifyd.admin.repairs.actions import Repairs
+from notifyd.admin.repairs import Repairs
 from notifyd.model.columns import WRITTEN
 from tests.support import cases
 from tests.support.waiting import until

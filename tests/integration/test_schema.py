@@ -7,15 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 from alembic.script import ScriptDirectory
+from sqlalchemy.dialects import postgresql
 
 from notifyd.client.producer import Columns
 from notifyd.mail.content import Content
 from notifyd.model import columns
 from notifyd.store.database import Database
 from notifyd.store.migrations import migrate, migration_transaction, migrations_directory
-from notifyd.store.models import Audit, Base
+from notifyd.store.models import Audit, Base, Queue
 from notifyd.store.schema import REVISION, wake_trigger_is_on
-from scripts import write_columns, write_schema
+from scripts import write_schema
 from tests.support.site import ROOT, environment
 
 CATALOGUE = """
@@ -47,12 +48,12 @@ def test_the_models_and_the_migrations_agree(site, database):
     assert ScriptDirectory(str(migrations_directory())).get_current_head() == REVISION
 
 
-def test_every_list_of_columns_comes_from_the_models():
-    assert (ROOT / "notifyd/model/columns.py").read_text() == write_columns.source(), "run `make generate`"
+def test_the_lists_of_columns_agree_with_the_models():
+    dialect = postgresql.dialect()
+    types = {column.name: column.type.compile(dialect).lower() for column in Queue.__table__.columns}
+    assert {name: types[name] for name in columns.WRITTEN} == columns.WRITTEN
+    assert sorted(columns.ARCHIVED) == sorted(types.keys() & Audit.__table__.columns.keys())
     assert (set(Content._fields), set(Columns.__annotations__)) == (set(columns.CONTENT), set(columns.WRITTEN))
-    recorded = {"id", "status", "created_at", "handed_over_at", "finished_at", "message_id", "last_error", "attempts"}
-    recorded |= {"recipient_status", "uncertain_attempts", "retry_of", "merged_into", "date_header"}
-    assert set(columns.ARCHIVED) - set(columns.WRITTEN) == recorded, "a new column needs its Use"
 
 
 def dump(postgres, url):

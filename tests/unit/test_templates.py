@@ -5,8 +5,7 @@ import pytest
 
 from notifyd.demo.process import EXAMPLE_TEMPLATES
 from notifyd.mail.content import Content, InvalidMail, RenderingFailed
-from notifyd.templates.checking import trials
-from notifyd.templates.rendering import Templates
+from notifyd.templates.rendering import Templates, trials
 
 
 @pytest.fixture

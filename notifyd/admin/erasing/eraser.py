@@ -6,7 +6,7 @@ from typing import Literal
 
 from notifyd.admin.erasing import statements
 from notifyd.admin.erasing.person import ADDRESS_COLUMNS, CONTENT_COLUMNS, Columns, Person
-from notifyd.admin.repairs.actions import Repairs
+from notifyd.admin.repairs import Repairs
 from notifyd.model.rows import Status
 from notifyd.store import archive
 from notifyd.store.database import Database, DatabaseDown, DatabaseError, NotPermitted

@@ -4,13 +4,13 @@ import contextlib
 import socket
 import ssl
 from functools import cached_property
-from pathlib import Path
 
 from notifyd.config.relays import RelaySettings
-from notifyd.config.values import is_loopback
+from notifyd.config.values import is_loopback, tls_context
 from notifyd.model.addresses import AddressError, ascii_domain
 from notifyd.model.text import excerpt
 from notifyd.policy.replies import Reply
+from notifyd.store.database import Database
 from notifyd.transports.oauth import TokenError, Tokens
 from notifyd.transports.smtp import login
 from notifyd.transports.smtp.session import Session
@@ -33,11 +33,11 @@ class _LoginRefused(RelayUnavailable):
 
 
 class Dialer:
-    def __init__(self, settings: RelaySettings, tokens: Tokens | None) -> None:
+    def __init__(self, settings: RelaySettings, database: Database) -> None:
         self._settings = settings
-        self._tokens = tokens
+        self._tokens = settings.oauth2 and Tokens(settings.oauth2, settings.name, settings.timeout, database)
         chosen = [settings.auth.upper()] if settings.auth else list(login.PASSWORD_MECHANISMS)
-        self._mechanisms = ["XOAUTH2"] if tokens else chosen
+        self._mechanisms = ["XOAUTH2"] if self._tokens else chosen
         self._has_worked: list[str] = []
 
     def dial(self) -> Session:
@@ -70,10 +70,7 @@ class Dialer:
     @cached_property
     def _tls(self) -> ssl.SSLContext:
         settings = self._settings
-        context = tls_context(settings.ca_file)
-        if settings.client_certificate_file:
-            context.load_cert_chain(settings.client_certificate_file, settings.client_key_file, password="")
-        return context
+        return tls_context(settings.ca_file, settings.client_certificate_file, settings.client_key_file)
 
     def _greet(self, wire: Wire) -> Extensions:
         security = self._settings.security
@@ -141,14 +138,6 @@ class Dialer:
             untried = usable[1:] if reply.code >= 500 and usable[:1] != self._has_worked else []
             raise _LoginRefused(f"login refused (check username and password): {reply}", untried)
         self._has_worked = usable[:1]
-
-
-def tls_context(ca_file: Path | None) -> ssl.SSLContext:
-    context = ssl.create_default_context(cafile=ca_file)
-    if ca_file:
-        # From Python 3.13 on this is set, and refuses a CA that a plain `openssl req -x509` made.
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    return context
 
 
 def _ask(wire: Wire, command: str) -> Reply:

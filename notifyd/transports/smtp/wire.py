@@ -86,9 +86,9 @@ class Wire:
             del self._unread[: end + 1]
             size += end + 1
             if not (parts := _REPLY_LINE.fullmatch(line)):
-                raise ConnectionLost(f"not an SMTP reply: {excerpt(_decoded(line), 100)}")
+                raise ConnectionLost(f"not an SMTP reply: {excerpt(line.decode(errors='backslashreplace'), 100)}")
             if len(lines) < _KEPT_LINES:
-                lines.append(_decoded(parts[3] or b""))
+                lines.append((parts[3] or b"").decode(errors="backslashreplace"))
             if parts[2] != b"-":
                 return int(parts[1]), lines
         raise ConnectionLost(f"a reply of over {MAX_REPLY_BYTES:,} bytes")
@@ -142,10 +142,3 @@ class Wire:
         poller = select.poll()
         poller.register(self._socket, event)
         return bool(poller.poll(1000 * seconds))
-
-
-def _decoded(line: bytes) -> str:
-    try:
-        return line.decode()
-    except UnicodeDecodeError:
-        return line.decode("latin-1")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, NamedTuple
 
-from notifyd.admin.repairs import statements as statements
+from notifyd.admin import repair_statements as statements
 from notifyd.model.rows import Change, Row, Status, concluded
 from notifyd.store import archive, refusals, states
 from notifyd.store.database import Database, DatabaseError
