@@ -274,7 +274,7 @@ def main():
 
     began = time.monotonic()
     with contextlib.ExitStack() as stack:
-        postgres, relay = stack.enter_context(Postgres()), stack.enter_context(Relay())
+        postgres, relay = stack.enter_context(Postgres(is_durable=True)), stack.enter_context(Relay())
         proxy = stack.enter_context(Proxy(postgres.port))
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         site = stack.enter_context(contextlib.closing(Site(postgres.new_database(), relay.port, directory)))

@@ -1,4 +1,4 @@
-"""The daemon's life, from the schema check to the last record."""
+"""The daemon: it schedules the processor and the janitor, and obeys signals."""
 
 import contextlib
 import math
@@ -71,12 +71,12 @@ class Daemon:
         worker = threading.Thread(target=each_job, daemon=True)
         worker.start()
         self._stopping.wait()
-        self._wind_down(worker)
+        self._shut_down(worker)
 
     def run(self) -> None:
         """Until SIGTERM or SIGINT. Raises SchemaError, ThreadDied, or DatabaseError if the schema may not be read."""
-        processor = Job("processor", self.settings.processor.interval, self._process)
-        janitor = Job("janitor", self.settings.janitor.interval, self._tidy)
+        processor = Job("processor", self.settings.processor.interval, self._run_processor)
+        janitor = Job("janitor", self.settings.janitor.interval, self._run_janitor)
         jobs = [processor, janitor]
         if self._mailbox and (imap := self.settings.feedback.imap):
             jobs.append(Job("feedback", imap.interval, self._mailbox.run_once))
@@ -97,7 +97,7 @@ class Daemon:
             schedule.follow_the_clock()
 
         schedule.stop()
-        self._wind_down(processor)
+        self._shut_down(processor)
         log.info("daemon_stopped")
 
     def _summary(self) -> dict[str, object]:
@@ -108,20 +108,20 @@ class Daemon:
             "routes": list(self.settings.all_routes),
         }
 
-    def _process(self) -> float | None:
+    def _run_processor(self) -> float | None:
         processor = self._processor
-        with self._ending_on_a_newer_schema():
+        with self._exit_on_newer_schema():
             processor.run_once()
         if self.settings.processor.wake_on_insert:
             return processor.seconds_until_needed()
         return _LOOK_FOR_RESUME_EVERY if processor.paused_routes else None
 
-    def _tidy(self) -> None:
-        with self._ending_on_a_newer_schema():
+    def _run_janitor(self) -> None:
+        with self._exit_on_newer_schema():
             self._janitor.run_once()
 
     @contextlib.contextmanager
-    def _ending_on_a_newer_schema(self) -> Iterator[None]:
+    def _exit_on_newer_schema(self) -> Iterator[None]:
         try:
             yield
         except SchemaError as error:
@@ -183,7 +183,7 @@ class Daemon:
         self._retired.remove(processor)
 
     def _thread_died(self, name: str) -> None:
-        """Its rows would be held for ever. After an exit, their leases run out and a daemon takes them over."""
+        """Its rows would stay claimed for ever. After an exit, their leases run out and a daemon takes them over."""
         self._fail(ThreadDied(f"a thread died: {name}"))
 
     def _fail(self, error: Exception) -> None:
@@ -197,9 +197,9 @@ class Daemon:
             self._mailbox.stop()
         self._stopping.set()
 
-    def _wind_down(self, job: threading.Thread) -> None:
+    def _shut_down(self, job: threading.Thread) -> None:
         """The janitor isn't waited for: each of its statements is all or nothing."""
-        self._processor.stop()  # again, should a reload have replaced it meanwhile
+        self._processor.stop()  # a reload may have replaced it since the first stop
         grace = self.settings.processor.shutdown_grace
         grace = min(grace, _GRACE_AFTER_A_CRASH) if isinstance(self._failure, ThreadDied) else grace
         deadline = time.monotonic() + grace
@@ -219,7 +219,7 @@ def _warn_of_weak_keys(settings: Settings) -> None:
 
 
 def _statement_timeout(settings: Settings) -> float:
-    """Half a lease, so that a record which met a silent server can be repeated before anyone takes over."""
+    """Half a lease. If the server doesn't answer a write, there is time to repeat it before the lease ends."""
     return max(settings.processor.lease / 2, _SHORTEST_STATEMENT_TIMEOUT)
 
 

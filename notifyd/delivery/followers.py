@@ -44,9 +44,9 @@ class Followers:
         return self._follower.envelope if self._follower else None
 
     def choose(self, current: Claimed) -> None:
-        """A relay that chokes on the next envelope may lose this 250, so nothing follows a mail that can't be resent.
+        """Nothing follows a mail that can't be resent: if the next envelope breaks the connection, its 250 is lost.
 
-        Nor does anything follow a huge one, since the slot counts as huge until it is free.
+        Nothing follows a huge mail either, since the slot would still count as carrying one.
         """
         may_follow = current.row.resend_if_uncertain and not current.is_huge and time.monotonic() >= self._none_until
         if may_follow and not self._follower and (claimed := self._driver.call(Dispatcher.follower, self._slot)):

@@ -16,7 +16,7 @@ from notifyd.model.rows import Status
 from notifyd.model.text import excerpt
 from notifyd.policy.outcomes import Defer, Kind, Refuse
 from notifyd.policy.replies import Meaning, Verdict, Verdicts
-from notifyd.policy.transitions import next_recipients, without
+from notifyd.policy.transitions import next_recipients, without_suppressed
 from notifyd.runtime.log import log
 from notifyd.store.claims import Claims
 from notifyd.store.database import DatabaseDown, DatabaseError
@@ -48,7 +48,7 @@ class Ready:
         return {**labels, "priority": self.claimed.priority}
 
     def new_rejections(self) -> Verdicts:
-        """For the recipients who are no address, unless an earlier try has recorded them."""
+        """For the entries that can't be read as an address, unless an earlier try has recorded them."""
         standings = self.claimed.row.recipient_status
         recorded = {
             entry for entry in self.mail.unusable.keys() & standings if standings[entry]["status"] == "rejected"
@@ -117,7 +117,7 @@ class Preparer:
             is_retry=claimed.is_retry,
             ascii_only=ascii_only,
         )
-        if owed := next_recipients(without(row, mail.recipients, suppressed), mail.recipients):
+        if owed := next_recipients(without_suppressed(row, mail.recipients, suppressed), mail.recipients):
             envelope = Envelope(mail.return_path, owed[:MAX_RECIPIENTS], mail.data)
             return Ready(claimed, mail, envelope, suppressed, tuple(getattr(content, name) for name in _KIND_COLUMNS))
         if suppressed:
@@ -132,7 +132,7 @@ def _nobody_is_left(suppressed: dict[str, str]) -> Refuse:
 
 @functools.cache
 def return_large_blocks_when_freed() -> None:
-    """Left to itself, glibc learns to keep blocks of up to 32 MB, and each thread then holds on to its own."""
+    """By default glibc keeps freed blocks of up to 32 MB, for each thread. That would more than double the peak."""
     import ctypes
 
     with contextlib.suppress(AttributeError):  # another C library

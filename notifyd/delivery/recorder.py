@@ -1,4 +1,4 @@
-"""Has each claim's outcome written, and then tells the log and the metrics."""
+"""Passes each claim's outcome to the writer, and then tells the log and the metrics."""
 
 import threading
 import time
@@ -32,15 +32,15 @@ class Recorder:
         self._bad_addresses: dict[str, str] = {}
 
     def record(self, claimed: Claimed, outcome: Outcome) -> None:
-        at, vital = claimed.database_time(time.monotonic()), claimed.row.hand_over is not None
+        at, must_be_written = claimed.database_time(time.monotonic()), claimed.row.hand_over is not None
         happened: Happened = {}
         match outcome:
             case TransactionResult():
-                happened, vital = _count(claimed, outcome), True
+                happened, must_be_written = _count(claimed, outcome), True
             case Defer(reason, spends_try=True):
                 happened = {"deferred": {"error": reason}}
             case Withdraw():
-                vital = vital or not self._database.up_for()
+                must_be_written = must_be_written or not self._database.up_for()
             case Abandon():
                 happened = doubt_about(claimed.row)
 
@@ -57,7 +57,7 @@ class Recorder:
                 claimed,
                 lambda row: transitions.ended(row, claimed.claim, outcome, at, self._retry),
                 on_written,
-                vital,
+                must_be_written,
             )
         )
 

@@ -78,7 +78,7 @@ class Sender:
             return withdrawal
 
         # 4. The dot, and the reply, for the caller to report.
-        verdict = session.objection() or self._send_dot(session)
+        verdict = session.early_refusal() or self._send_dot(session)
         return refusals | dict.fromkeys(accepted, verdict)
 
     def _send_dot(self, session: Session) -> Verdict:

@@ -1,4 +1,4 @@
-"""Accounting for the rows of daemons that have died."""
+"""Taking over the rows of daemons that have died."""
 
 import time
 from collections.abc import Collection
@@ -14,7 +14,7 @@ from notifyd.store.refusals import SetAside
 
 
 class Takeover:
-    """Belongs to the run's thread."""
+    """Belongs to the processor's thread."""
 
     def __init__(self, database: Database, recorder: Recorder, settings: Settings) -> None:
         self._database = database
@@ -36,7 +36,8 @@ class Takeover:
 
         changes: list[tuple[Row, Change]] = []
         for row, at in abandoned:
-            # A server that ends idle connections looks like an outage at every tick. So wait for that only once.
+            # A dropped idle connection may have been an outage, so the owner gets one more lease. But only one,
+            # since some servers drop idle connections all the time.
             if max(self._database.connected_for(), now - self._first_seen[row.claim]) < self._lease:
                 continue
             try:

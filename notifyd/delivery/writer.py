@@ -31,7 +31,7 @@ class Write:
     claimed: Claimed
     transition: Transition
     on_written: Callable[[Row], None]
-    vital: bool
+    must_be_written: bool
     """Shutdown waits for it, because losing it may cause a duplicate."""
     retry_at: float = 0
     """Set once the row has been found locked."""
@@ -67,7 +67,7 @@ class Writer:
             self._changed.notify_all()
 
     def hand_over(self, claimed: Claimed, change: Change) -> Withdraw | None:
-        """None only once the mark is known to be committed, on a row that nobody has touched since the claim."""
+        """Returns None once the hand-over is committed. That fails if anybody has changed the row since the claim."""
         committed: SimpleQueue[str | None] = SimpleQueue()
         with self._changed:
             self._hand_overs.append((change, committed))
@@ -105,7 +105,7 @@ class Writer:
         def unfinished() -> set[Claimed]:
             down = not self._database.up_for()
             return self._claimed - {
-                each.claimed for each in self._records if (down or each.retry_at) and not each.vital
+                each.claimed for each in self._records if (down or each.retry_at) and not each.must_be_written
             }
 
         with self._changed:
@@ -129,7 +129,7 @@ class Writer:
         with self._changed:
             while not self._closed:
                 if self._records and not self._hand_overs:
-                    # The sender's next hand-over is about to come, and would else wait for this commit and its own.
+                    # The sender's next hand-over is about to come. One commit for both is quicker than two.
                     self._changed.wait_for(lambda: self._hand_overs, _WAIT_FOR_A_HAND_OVER)
                 now = time.monotonic()
                 records = [record for record in self._records if record.retry_at <= now]
@@ -149,7 +149,7 @@ class Writer:
         finally:
             for (_, committed), version in zip(hand_overs, confirmed, strict=True):
                 committed.put(version)
-            self._close_out([record for record in records if record.done])
+            self._finish([record for record in records if record.done])
 
     def _write(self, records: list[Write], marks: list[Change]) -> list[str | None]:
         """One commit for the records and the hand-overs' marks. Returns the marks' versions."""
@@ -193,7 +193,7 @@ class Writer:
         for record in missed:
             record.retry_at = time.monotonic() + _RETRY_DELAY
 
-    def _close_out(self, done: list[Write]) -> None:
+    def _finish(self, done: list[Write]) -> None:
         try:
             for record in done:
                 self._refusals.pop(record.claimed.row.id, None)

@@ -123,14 +123,14 @@ class Defer:
 
 @dataclass(frozen=True, slots=True)
 class Withdraw:
-    """The hand-over wasn't confirmed, so no dot went. Its mark may be there all the same, and must go."""
+    """The hand-over wasn't confirmed, so no dot was sent. It may still have been committed, and must be undone."""
 
     refusal: str | None = None
-    """PostgreSQL's words, if it refused the mark."""
+    """PostgreSQL's words, if it refused the hand-over."""
 
 
 class Abandon:
-    """A bug struck during the send. The row is accounted for as if this daemon had died with it."""
+    """The send raised an unexpected error. The row is treated as if this daemon had died."""
 
 
 @dataclass(frozen=True, slots=True)

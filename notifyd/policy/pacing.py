@@ -8,7 +8,7 @@ SOON = 0.25
 FIRST_PAUSE = 1
 
 _CROWDED_FOR = 15
-# Room may come sooner than was said, when a send that is under way fails.
+# A limit may have room sooner than expected, if a send that is under way fails.
 _LONGEST_WAIT_FOR_ROOM = 10
 
 
@@ -43,7 +43,7 @@ class Pacing:
         return max(0, math.floor((SOON - max(0, self._paid_until - now)) * self._rate) + 1)
 
     def started(self, now: float) -> None:
-        """Pays for one recipient. The mail isn't built yet, so `charge` follows for the others."""
+        """Counts one recipient. The others are counted by `charge`, once the mail is built."""
         self._paid_until = max(self._paid_until, now)
         self.charge(1)
 

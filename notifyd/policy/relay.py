@@ -79,7 +79,7 @@ class Relay:
         self.pacing.go_on_from(earlier.pacing)
 
     def could_not_connect(self, reason: str, *, began: float, now: float) -> None:
-        """A send that began before the outage did is old news."""
+        """A send that began before the latest failure says nothing new."""
         if not self.outage or began >= self.outage.since:
             self.outage = Outage(reason, now, doubled(self.outage.pause if self.outage else 0, self.longest_pause))
 

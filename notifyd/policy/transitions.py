@@ -27,19 +27,19 @@ UNRECORDED = "the daemon stopped, or lost the database, between the hand-over an
 
 
 def next_recipients(row: Row, everyone: list[str]) -> list[str]:
-    """Those whom the current try has not reached yet; or, for a new try, all who are owed the mail."""
+    """The recipients that the current try has not reached yet. For a new try, all who still lack the mail."""
     if not row.recipient_status:
         return everyone
     row = row._replace(recipient_status=_standings(row, everyone))
     owed = row.owed()
     pending = [each for each in owed if row.recipient_status[each]["status"] == "pending"]
     answered = [each for each in owed if row.recipient_status[each]["status"] != "pending"]
-    # Those at whom the relay failed go last, as they may end the connection again. They can keep the try open for
-    # days, so from then on the deferred recipients go with them.
+    # A recipient at whom the relay failed goes last, as it may end the connection again. That can keep the try open
+    # for days, so the deferred recipients then go with it.
     return [each for each in pending if not row.recipient_status[each].get("relay_failed")] or pending + answered
 
 
-def without(row: Row, everyone: list[str], suppressed: dict[str, str]) -> Row:
+def without_suppressed(row: Row, everyone: list[str], suppressed: dict[str, str]) -> Row:
     """The suppressed recipients are owed nothing more. What has happened to them already stays on record."""
     if not suppressed:
         return row
@@ -65,7 +65,9 @@ def ended(row: Row, claim: str, outcome: Outcome, at: datetime, retry: RetrySett
         case TransactionResult():
             return tried(row, outcome, retry)
         case Refuse(status, reason, suppressed):
-            return refused(without(row, [*row.recipient_status, *suppressed], suppressed), claim, status, reason)
+            return refused(
+                without_suppressed(row, [*row.recipient_status, *suppressed], suppressed), claim, status, reason
+            )
         case Defer(reason, spends_try=True):
             return failed(row, claim, reason, retry)
         case Defer(reason):
@@ -82,7 +84,7 @@ def tried(row: Row, this: TransactionResult, retry: RetrySettings) -> Change | N
     if row.claim != this.claim:
         return _accepted_late(row, attempt, outcomes["sent"]) if attempt and "sent" in outcomes else None
 
-    standings = _standings(without(row, seen.everyone, seen.suppressed), seen.everyone)
+    standings = _standings(without_suppressed(row, seen.everyone, seen.suppressed), seen.everyone)
     if not _any_pending(standings):  # a new try, which may take several transactions to reach all who are owed
         for address in row._replace(recipient_status=standings).owed():
             standings[address] = standings[address] | {"status": "pending"}
@@ -101,19 +103,19 @@ def tried(row: Row, this: TransactionResult, retry: RetrySettings) -> Change | N
         abandoned_claims=0,
         last_error=_error(this, standings) or row.last_error,
     )
-    return _spend_try(row, retry) if try_is_over else _let_go(row, wait=this.wait)
+    return _spend_try(row, retry) if try_is_over else _end_claim(row, wait=this.wait)
 
 
 def released(row: Row, claim: str, *, error: str | None = None, wait: float = 0) -> Change | None:
     """Certainly not sent, and not the row's fault."""
-    return _let_go(row._replace(last_error=error or row.last_error), wait) if row.claim == claim else None
+    return _end_claim(row._replace(last_error=error or row.last_error), wait) if row.claim == claim else None
 
 
 def refused(row: Row, claim: str, status: Status, reason: str) -> Change | None:
     """Ended without a try."""
     if row.claim != claim or row.status is not Status.INCOMPLETE:
         return released(row, claim)
-    return _let_go(row._replace(status=status, last_error=reason))
+    return _end_claim(row._replace(status=status, last_error=reason))
 
 
 def failed(row: Row, claim: str, reason: str | None, retry: RetrySettings) -> Change | None:
@@ -150,7 +152,7 @@ def abandoned(row: Row, claim: str, at: datetime, retry: RetrySettings) -> Chang
     if row.abandoned_claims > ABANDONED_CLAIMS_FORGIVEN and row.status is Status.INCOMPLETE:
         reason = f"the daemon died {row.abandoned_claims} times while holding this row, which may be the cause"
         return _spend_try(row._replace(last_error=reason), retry)
-    return _let_go(row, backoff(retry, 0) if row.abandoned_claims == ABANDONED_CLAIMS_FORGIVEN else 0)
+    return _end_claim(row, backoff(retry, 0) if row.abandoned_claims == ABANDONED_CLAIMS_FORGIVEN else 0)
 
 
 def backoff(retry: RetrySettings, earlier_tries: int) -> float:
@@ -160,10 +162,10 @@ def backoff(retry: RetrySettings, earlier_tries: int) -> float:
 
 def _spend_try(row: Row, retry: RetrySettings) -> Change:
     spent = row._replace(retries_left=max(0, row.retries_left - 1), tries_spent=row.tries_spent + 1)
-    return _let_go(spent, backoff(retry, row.tries_spent))
+    return _end_claim(spent, backoff(retry, row.tries_spent))
 
 
-def _let_go(row: Row, wait: float = 0) -> Change:
+def _end_claim(row: Row, wait: float = 0) -> Change:
     row = concluded(row._replace(claim=None, hand_over=None))
     return Change(row, wait if row.status is Status.INCOMPLETE else 0)
 

@@ -1,4 +1,4 @@
-"""Which threads are wedged: at work, not waiting on anything that has a deadline, and long unheard from."""
+"""Finding wedged threads: those that are at work, and have shown no progress for two minutes."""
 
 import contextlib
 import threading

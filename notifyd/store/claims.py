@@ -62,7 +62,7 @@ _GIVE_BACK = by_index(f"""
 
 _SMALL_ONLY = ", ".join(f"CASE WHEN size <= %(small)s THEN {sql} END AS {name}" for name, sql in CONTENT.items())
 # `notifyd retry` repeats a key on purpose, so for its rows only a later use of the key counts.
-# The `+ 0` keeps the planner from walking the primary key in search of the minimum.
+# Without the `+ 0`, the planner would scan the primary key to find the minimum.
 _LOAD_CLAIMED = by_index(f"""
     SELECT {STATE}, priority, {KIND} AS kind, retry_of, size, size <= %(small)s AS is_small, {_SMALL_ONLY},
         extract(epoch FROM now())::float AS now, extract(epoch FROM created_at)::float AS created,

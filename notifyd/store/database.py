@@ -161,16 +161,16 @@ class Database:
         return None
 
     def _put_back(self, connection: Connection) -> None:
-        as_it_came = connection.autocommit and connection.info.transaction_status == TransactionStatus.IDLE
+        is_reusable = connection.autocommit and connection.info.transaction_status == TransactionStatus.IDLE
         with self._lock:
-            if as_it_came and len(self._idle) < _KEPT_OPEN:
+            if is_reusable and len(self._idle) < _KEPT_OPEN:
                 self._idle.append(connection)
                 return
         connection.close()
 
     def _note(self, began: float, *, failure: str | None) -> None:
         with self._lock:
-            # A statement that began before the last change is old news.
+            # A statement that began before the last change says nothing new.
             if self._down == bool(failure) or began < self._changed_at:
                 return
             self._down, self._changed_at = bool(failure), time.monotonic()

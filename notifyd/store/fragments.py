@@ -9,7 +9,7 @@ CLAIMABLE = f"{WAITING} AND (digest_key IS NULL OR digest_lead IS NOT NULL)"
 COLLECTING = f"{WAITING} AND digest_key IS NOT NULL AND digest_lead IS NULL"
 """It waits to be merged into a digest, or to be let go alone."""
 IN_A_GROUP = "status = 'incomplete' AND digest_key <> '' AND digest_lead IS NULL"
-"""Neither this nor COLLECTING implies the other, so the planner can't take one's index for the other's query."""
+"""This must not imply COLLECTING, nor the reverse, or the planner could pick the wrong index."""
 DIGEST_BUCKET = (
     "hashtextextended(digest_key ||"
     " lower((btrim(coalesce(recipient, '')) || btrim(coalesce(cc, ''))) || btrim(coalesce(bcc, ''))), 0)"

@@ -58,7 +58,7 @@ def bisect_failed_batch(
     return write_or_halve(None)
 
 
-# No mail depends on these notes, and a role with only the first release's GRANTs can't use them. So errors pass.
+# Errors are ignored here: no mail depends on these notes, and the first release's GRANTs don't cover them.
 
 
 def note(database: Database, row_id: int, step: Step, error: str) -> None:

@@ -1,4 +1,4 @@
-"""Hearing of inserts through LISTEN. Only ever a hint to look sooner: the processor's tick is the guarantee."""
+"""Hearing of inserts through LISTEN. That only makes mail go sooner: the processor's tick finds every row anyway."""
 
 import threading
 from collections.abc import Callable

@@ -25,11 +25,13 @@ class Janitor:
         """Returns how many rows were `expired`, `archived`, `purged` and `deleted`."""
         require_current_schema(self._database)
         self._refused = {}
-        counts = Counter(expired=self._conclude(), archived=self._do("archived", archive.MOVE), purged=0, deleted=0)
+        counts = Counter(
+            expired=self._end_expired_rows(), archived=self._in_batches("archived", archive.MOVE), purged=0, deleted=0
+        )
         if (age := self.settings.janitor.retention) is not None:
-            counts["deleted"] = self._do("deleted", archive.deleting(older_than=age))
+            counts["deleted"] = self._in_batches("deleted", archive.deleting(older_than=age))
         if (age := self.settings.janitor.body_retention) is not None:
-            counts["purged"] = self._do("purged", archive.purging(older_than=age))
+            counts["purged"] = self._in_batches("purged", archive.purging(older_than=age))
         while not self._stopping.is_set() and archive.forget_leases(self._database):
             pass
         refusals.forget_old(self._database)
@@ -41,27 +43,30 @@ class Janitor:
     def stop(self) -> None:
         self._stopping.set()
 
-    def _conclude(self) -> int:
+    def _end_expired_rows(self) -> int:
         expired = after = 0
         while not self._stopping.is_set():
             if not (rows := archive.unconcluded(self._database, after=after, max_age=self.settings.retry.max_age)):
                 break
             changes = [Change(concluded(row)) for row in rows]
             versions = states.write_each(
-                self._database, changes, on_refusal=lambda row, error: self._note("recorded", row.id, error), slow=True
+                self._database,
+                changes,
+                on_refusal=lambda row, error: self._note_refusal("recorded", row.id, error),
+                slow=True,
             )
             for change, version in zip(changes, versions, strict=True):
                 expired += bool(version) and "expired" in events.announce(change.row, {})
             after = rows[-1].id
         return expired
 
-    def _do(self, step: refusals.Step, chore: Chore) -> int:
-        """In batches. A row that PostgreSQL refuses is passed over until the next run."""
+    def _in_batches(self, step: refusals.Step, chore: Chore) -> int:
+        """A row that PostgreSQL refuses is passed over until the next run."""
         total, after, refused = 0, 0, list[int]()
 
         def on_refusal(row_id: int, error: DatabaseError) -> None:
             refused.append(row_id)
-            self._note(step, row_id, error)
+            self._note_refusal(step, row_id, error)
 
         def batch(only: Sequence[int] | None) -> tuple[int, int]:
             return chore.do(self._database, after=after, excluding=refused, only=only)
@@ -77,6 +82,6 @@ class Janitor:
             after = max((last_id for _, last_id in done), default=after)
         return total
 
-    def _note(self, step: refusals.Step, row_id: int, error: DatabaseError) -> None:
+    def _note_refusal(self, step: refusals.Step, row_id: int, error: DatabaseError) -> None:
         self._refused[row_id] = str(error)
         refusals.note(self._database, row_id, step, str(error))

@@ -1,34 +1,45 @@
-"""`limits`, judged by when the relay got each mail."""
+"""`limits`, judged by what the relay got. Time passes by moving the stored counts into the past."""
 
-import random
-import time
 from collections import Counter
 
 from tests.support.site import assert_delivered_once_at_no_cost
 from tests.support.waiting import until
 
 
-def test_no_window_holds_more_across_three_daemons_and_a_kill(site, relay):
-    site.configure(smtp={"limits": ["6 messages/s", "25 recipients/3s"]}, processor={"lease": "2s"})
-    chance, arrivals = random.Random(0), []
+def let_an_hour_pass(site):
+    site.sql("UPDATE notifyd.usage SET ends_at = ends_at - interval '61 min'")
+    site.sql("UPDATE notifyd.reservations SET held_until = held_until - interval '61 min'")
 
-    def slow_at_times(step):
-        if step.stage == "DATA":
-            time.sleep(chance.choice([0, 0, 0.4]))
-        if step.stage == "dot":
-            arrivals.append((time.monotonic(), len(step.mail.recipients)))
 
-    relay.script = slow_at_times
-    daemons = [site.start() for _ in range(3)]
+def test_no_window_holds_more_across_three_daemons_and_a_kill(site, relay, gate):
+    site.configure(smtp={"limits": ["10 messages/h", "35 recipients/2h"]}, processor={"lease": "1s"})
+    relay.script = lambda step: gate.hold() if step.stage == "dot" and len(relay.mails) >= 3 else None
     for n in range(40):
         site.insert(", ".join(f"user{n}.{each}@example.com" for each in range(1 + n % 3)))
-    until(lambda: len(relay.mails) >= 12)
-    daemons[0].kill()
-    site.start()
-    assert {row.status for row in site.drained()} == {"done"}
-    for start, _ in arrivals:
-        assert sum(start <= at < start + 1 for at, _ in arrivals) <= 6
-        assert sum(count for at, count in arrivals if start <= at < start + 3) <= 25
+    killed = site.start()
+    gate.wait_for(3)
+    daemons = [site.start() for _ in range(2)]
+    killed.kill()
+    gate.open()
+
+    def sent_when_the_limit_is_reached():
+        until(
+            lambda: (
+                site.json("status")["routes"]["default"]["limit_reached"]
+                and not site.count("queue", "claim IS NOT NULL")
+            )
+        )
+        return len(relay.mails), relay.received().total()
+
+    assert sent_when_the_limit_is_reached()[0] == 10
+    let_an_hour_pass(site)
+    site.sql("DELETE FROM notifyd.leases")
+    for daemon in daemons:  # a new one looks at once, and these would wait ten seconds
+        daemon.stop()
+    daemons = [site.start() for _ in range(3)]
+    until(lambda: len(relay.mails) > 10)
+    mails, recipients = sent_when_the_limit_is_reached()
+    assert (10 < mails <= 20, 30 < recipients <= 35) == (True, True)
 
 
 def test_a_limit_outlives_the_run_and_says_until_when(site, relay):
@@ -53,10 +64,13 @@ def test_a_limit_on_messages_does_not_count_recipients(site, relay):
 
 
 def test_a_mail_to_more_people_than_the_limit_goes_in_parts_at_one_try(site, relay):
-    site.configure(smtp={"limits": ["4 recipients/s"]})
+    site.configure(smtp={"limits": ["4 recipients/h"]})
     addresses = [f"user{n}@example.com" for n in range(10)]
     site.insert(", ".join(addresses))
-    site.run_once()
+    for parts in (1, 2, 3):
+        site.run_once()
+        assert len(relay.mails) == parts
+        let_an_hour_pass(site)
     assert [len(mail.recipients) for mail in relay.mails] == [4, 4, 2]
     assert_delivered_once_at_no_cost(site, relay, addresses)
 

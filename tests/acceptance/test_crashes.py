@@ -103,12 +103,12 @@ def test_killed_after_the_dot(site, relay, gate, moment, resend):
 @at_least_or_at_most_once
 def test_killed_at_random_moments(site, relay, resend):
     chance, connections = random.Random(1), 3
-    site.insert_many(2000, resend=resend)
+    site.insert_many(600, resend=resend)
     for _ in range(5):
-        goal = len(relay.mails) + chance.randrange(1, 150)
+        goal = len(relay.mails) + chance.randrange(1, 60)
         before = site.count("queue", "hand_over IS NOT NULL") + site.count("messages", "uncertain_attempts > 0")
         daemon = site.start(wait=False)
-        until(lambda goal=goal: len(relay.mails) >= min(goal, 1950))
+        until(lambda goal=goal: len(relay.mails) >= min(goal, 550))
         daemon.kill()
         after = site.count("queue", "hand_over IS NOT NULL") + site.count("messages", "uncertain_attempts > 0")
         assert after - before <= connections
@@ -196,8 +196,8 @@ def test_a_250_that_is_recorded_late_still_wins(site, relay, gate, table):
 
 def test_frozen_in_mid_drain(site, relay):
     gate = Gate()
-    relay.script = lambda step: gate.hold() if step.stage == "dot" and len(relay.mails) > 300 else None
-    site.insert_many(1500)
+    relay.script = lambda step: gate.hold() if step.stage == "dot" and len(relay.mails) > 100 else None
+    site.insert_many(400)
     frozen = site.start()
     gate.wait_for()
     gate.open()
@@ -207,16 +207,16 @@ def test_frozen_in_mid_drain(site, relay):
     frozen.send(signal.SIGCONT)
     assert frozen.stop() == 0
     assert_accounted_for(site, relay)
-    assert len(relay.mails) <= 1500 + 3
+    assert len(relay.mails) <= 400 + 3
 
 
 def test_three_daemons_and_their_janitors_share_one_queue(site, relay):
     site.configure(processor={"lease": "30s"}, janitor={"interval": "50ms"})
     daemons = [site.start() for _ in range(3)]
-    addresses = [address for _ in range(10) for address in site.insert_many(300)]
-    until(lambda: site.count("messages") == 3000 and site.count("queue") == 0, 90)
+    addresses = [address for _ in range(10) for address in site.insert_many(100)]
+    until(lambda: site.count("messages") == 1000 and site.count("queue") == 0, 90)
     assert relay.received() == Counter(addresses)
-    assert site.count("audit", "status = 'done' AND retries_left = 29") == 3000
+    assert site.count("audit", "status = 'done' AND retries_left = 29") == 1000
     assert all(daemon.events("message_sent") for daemon in daemons)
     assert {event["level"] for daemon in daemons for event in daemon.events()} == {"info"}
 

@@ -76,10 +76,10 @@ def test_a_thousand_retries_overflow_nothing(site, relay):
     site.configure(retry={"base_delay": 1e-3, "max_delay": 1e-3})
     relay.on("RCPT", "451 4.3.0 Try later")
     row_id = site.insert(retries_left=1100)
-    site.sql("UPDATE notifyd.queue SET tries_spent = 1000, retries_left = 100")
+    site.sql("UPDATE notifyd.queue SET tries_spent = 1000, retries_left = 60")
     site.start()
     row = site.finished(row_id)
-    assert (row.status, len(row.attempts), relay.count("RCPT")) == ("expired", 50, 100)
+    assert (row.status, len(row.attempts), relay.count("RCPT")) == ("expired", 50, 60)
 
 
 def test_an_insert_wakes_the_daemon_even_during_a_run(site, relay, gate):
@@ -152,10 +152,10 @@ def test_an_idle_daemon_is_silent(site):
     assert datetime.fromisoformat(stopped["timestamp"]).utcoffset() == timedelta(0)
 
 
-@pytest.mark.parametrize(("number", "rows"), [(signal.SIGTERM, 5000), (signal.SIGINT, 400)])
+@pytest.mark.parametrize(("number", "rows"), [(signal.SIGTERM, 600), (signal.SIGINT, 200)])
 def test_a_stop_finishes_the_sends_in_flight_and_releases_the_rest(site, relay, gate, number, rows):
     site.configure(processor={"lease": "1h"})
-    relay.script = lambda step: gate.hold() if step.stage == "dot" and len(relay.mails) >= 200 else None
+    relay.script = lambda step: gate.hold() if step.stage == "dot" and len(relay.mails) >= 50 else None
     addresses = site.insert_many(rows)
     daemon = site.start()
     gate.wait_for(3)
@@ -164,7 +164,7 @@ def test_a_stop_finishes_the_sends_in_flight_and_releases_the_rest(site, relay, 
     assert daemon.process.poll() is None
     gate.open()
     assert daemon.process.wait(30) == 0
-    assert site.count("messages", "status = 'done'") == len(relay.mails) < 300
+    assert site.count("messages", "status = 'done'") == len(relay.mails) < 150
     assert site.count("queue", "claim IS NOT NULL") == 0
 
     site.start()

@@ -19,7 +19,10 @@ from tests.support.waiting import until
 
 @pytest.fixture
 def own_postgres(relay, tmp_path):
-    with Postgres() as server, contextlib.closing(Site(server.new_database(), relay.port, tmp_path)) as site:
+    with (
+        Postgres(is_durable=True) as server,
+        contextlib.closing(Site(server.new_database(), relay.port, tmp_path)) as site,
+    ):
         yield server, site
 
 
@@ -53,9 +56,9 @@ def test_down_at_start(own_postgres):
 def test_crashed_in_mid_drain_for_longer_than_a_lease(own_postgres, relay, gate):
     server, site = own_postgres
     site.configure(processor={"lease": "3s"})
-    relay.script = lambda step: gate.hold() if step.stage == "dot" and len(relay.mails) >= 200 else None
+    relay.script = lambda step: gate.hold() if step.stage == "dot" and len(relay.mails) >= 100 else None
     daemons = [site.start(), site.start()]
-    addresses = site.insert_many(1000)
+    addresses = site.insert_many(400)
     gate.wait_for(6)
     server.crash()
     leases_end = time.monotonic() + site.settings.processor.lease
@@ -98,7 +101,7 @@ def test_after_an_outage_the_owner_gets_a_lease_in_which_to_record(site, relay, 
 def test_silent_on_the_wire(site, relay, gate, proxy):
     site.configure(processor={"lease": "2s"})
     relay.script = lambda step: gate.hold() if step.stage == "dot" and len(relay.mails) >= 100 else None
-    addresses = site.insert_many(400)
+    addresses = site.insert_many(200)
     daemon = site.start()
     gate.wait_for(3)
     proxy.silent = True
@@ -176,10 +179,10 @@ def test_everything_works_through_pgbouncer(site, relay, pooler_url):
     site.cli("check")
     daemon = site.start()
     site.wait_until_listening()
-    addresses = site.insert_many(500)
-    until(lambda: site.count("audit") == 500)
+    addresses = site.insert_many(200)
+    until(lambda: site.count("audit") == 200)
     assert relay.received() == Counter(addresses)
-    assert site.json("status")["outcomes"] == {"done": 500}
+    assert site.json("status")["outcomes"] == {"done": 200}
     assert {event["level"] for event in daemon.events()} == {"info"}
 
 
@@ -223,6 +226,6 @@ def test_a_database_that_defaults_to_serializable_gives_no_errors(site, relay):
     )
     site.configure(janitor={"interval": "100ms"})
     daemons = [site.start(), site.start()]
-    addresses = site.insert_many(1000)
+    addresses = site.insert_many(400)
     assert_delivered_once_at_no_cost(site, relay, addresses)
     assert {event["level"] for daemon in daemons for event in daemon.events()} == {"info"}

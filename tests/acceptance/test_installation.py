@@ -10,6 +10,7 @@ import psycopg2
 from hatchling.builders.sdist import SdistBuilder
 from hatchling.builders.wheel import WheelBuilder
 
+from tests.support.network import free_port
 from tests.support.site import ROOT, environment
 
 
@@ -33,19 +34,33 @@ def test_the_wheel_migrates_and_delivers_outside_the_checkout(empty_site, relay,
     assert (len(relay.mails), empty_site.count("audit")) == (1, 1)
 
 
-def test_the_daemon_sends_with_every_addition_deleted_and_loads_none_of_their_libraries(site, relay, tmp_path):
-    additions = ["templates", "digests", "suppression", "feedback", "web", "admin/erasing", "demo"]
-    shutil.copytree(ROOT / "notifyd", tmp_path / "notifyd")
-    for name in additions:
-        shutil.rmtree(tmp_path / "notifyd" / name)
+def imported_by_a_run(site):
+    command = [sys.executable, "-X", "importtime", "-m", "notifyd", "run", "--once", "--config", site.config]
+    said = subprocess.run(command, env=environment(), capture_output=True, text=True, check=True).stderr
+    return {line.rpartition("| ")[2].strip() for line in said.splitlines()}
+
+
+def test_each_addition_is_off_until_it_is_used(site, relay):
+    entries = ["templates.rendering", "digests.merger", "suppression.screen", "suppression.links", "feedback.mailbox"]
+    entries = {f"notifyd.{name}" for name in entries}
+    folders = {name.rpartition(".")[0] for name in entries}
+    libraries = {"jinja2", "babel", "lxml", "css_inline", "imapclient", "cryptography"}
+    never = {"flask", "sqlalchemy", "notifyd.web", "notifyd.demo"}
+
     relay.on("RCPT", "550 5.1.1 No such user", to="bo@example.com")
     site.insert(), site.insert("bo@example.com")
-    command = [sys.executable, "-X", "importtime", "-m", "notifyd", "run", "--once", "--config", site.config]
-    said = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True, check=True).stderr
-    imported = {line.rpartition("| ")[2].strip() for line in said.splitlines()}
-    libraries = {"jinja2", "babel", "lxml", "css_inline", "flask", "imapclient", "cryptography", "sqlalchemy"}
-    assert ("psycopg" in imported, imported & libraries) == (True, set())
+    assert imported_by_a_run(site) & {"psycopg", *folders, *libraries, *never} == {"psycopg"}
     assert [row.status for row in site.rows()] == ["done", "rejected"]
+
+    site.configure(
+        templates={"path": str(ROOT / "notifyd/demo/templates")},
+        unsubscribe={"url": "https://example.com/unsubscribe"},
+        feedback={"imap": {"host": "127.0.0.1", "port": free_port(), "username": "a", "password": "b"}},
+    )
+    data = {"name": "Ana", "url": "https://example.com/reset"}
+    site.insert(template="reset", data=data, body_text=None, digest_key="k", category="news")
+    assert imported_by_a_run(site) & (entries | libraries | never) == entries | libraries
+    assert site.row(3).status == "done"
 
 
 def test_the_client_is_whole_without_the_rest_of_the_package(empty_site, tmp_path):
@@ -67,6 +82,11 @@ with psycopg2.connect({empty_site.url!r}) as connection:
     assert shown == "ana@xn--strae-oqa.example\n"
     full, client = (tomllib.loads((each / "pyproject.toml").read_text())["project"] for each in (ROOT, source))
     assert client["version"] == full["version"]
+    for folder in ("client", "mail", "model"):
+        shipped, own = (
+            {path.name for path in (each / "notifyd" / folder).glob("*.*")} for each in (tmp_path / "installed", ROOT)
+        )
+        assert shipped == own
 
 
 def test_the_demo_shows_each_fate_and_ignores_the_users_settings(site, relay):

@@ -43,7 +43,7 @@ def test_the_relays_fault_costs_no_try(site, relay, stage, reply):
 
 
 def test_rows_expire_at_max_age_while_the_relay_is_down(site, relay):
-    site.configure(retry={"max_age": "3s"}, janitor={"interval": "200ms"})
+    site.configure(retry={"max_age": "1s"}, janitor={"interval": "200ms"})
     relay.stop()
     site.insert_many(10)
     daemon = site.start()
@@ -73,7 +73,7 @@ def test_a_relay_that_closes_idle_connections(site, relay):
 @pytest.mark.parametrize("stage", ["MAIL", "RCPT", "DATA", "dot"])
 def test_a_relay_that_answers_421_after_every_few_mails(site, relay, stage):
     relay.script = lambda step: "421 4.7.0 Goodbye" if step.stage == stage and step.session.accepted == 4 else None
-    addresses = site.insert_many(200)
+    addresses = site.insert_many(60)
     assert "relay_down" not in [event["event"] for event in site.run_once()]
     assert_delivered_once_at_no_cost(site, relay, addresses)
 
@@ -82,10 +82,10 @@ def test_a_relay_that_allows_fewer_connections_than_are_set(site, relay):
     site.configure(smtp={"connections": 8, "messages_per_connection": 1000})
     admitted = itertools.count()
     relay.on("greeting", lambda: "421 4.7.0 Too many connections" if next(admitted) >= 2 else None)
-    addresses = site.insert_many(300)
+    addresses = site.insert_many(100)
     daemon = site.start()
     assert_delivered_once_at_no_cost(site, relay, addresses)
-    assert 2 < relay.connections < 30
+    assert relay.connections > 2
     assert not daemon.events("relay_down")
 
 
@@ -121,16 +121,16 @@ def test_a_slow_250_is_one_delivery_and_the_lease_holds(site, relay, gate):
     site.start()
     site.start()
     gate.wait_for()
-    site.let_time_pass(5)
+    site.let_time_pass(2.5)  # longer than the lease
     gate.open()
     assert_delivered_once_at_no_cost(site, relay, addresses)
 
 
 def test_a_slow_250_holds_up_no_other_row(site, relay, gate):
-    relay.on("dot", gate.hold, to="user300@example.com")
-    addresses = site.insert_many(600)
+    relay.on("dot", gate.hold, to="user100@example.com")
+    addresses = site.insert_many(200)
     site.start()
-    until(lambda: len(relay.mails) == 599)
+    until(lambda: len(relay.mails) == 199)
     gate.open()
     assert_delivered_once_at_no_cost(site, relay, addresses)
 

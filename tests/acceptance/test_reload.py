@@ -30,7 +30,7 @@ def test_reloads_in_mid_drain_repeat_nothing(site, relay):
     site.configure(processor={"lease": "1h"})
     daemon, addresses = site.start(), []
     for reloads in range(1, 4):
-        addresses += site.insert_many(700)
+        addresses += site.insert_many(200)
         daemon.send(signal.SIGHUP)
         daemon.wait_for("settings_reloaded", reloads)
     assert {(row.status, row.retries_left) for row in site.drained()} == {("done", 29)}

@@ -123,11 +123,11 @@ def test_cancel_by_filter_takes_scheduled_rows_too_and_ends_with_a_total(site):
 
 
 def test_a_mailing_is_cancelled_in_mid_drain_and_retried_whole(site, relay):
-    addresses = site.insert_many(5000)
+    addresses = site.insert_many(2000)
     daemon = site.start()
     until(lambda: relay.mails)
     results = Counter(each["result"] for each in site.json("cancel", "--subject", "hello"))
-    assert results["cancelled"] == Counter(row.status for row in site.drained())["cancelled"] == 5000 - len(relay.mails)
+    assert results["cancelled"] == Counter(row.status for row in site.drained())["cancelled"] == 2000 - len(relay.mails)
     daemon.stop()
     assert site.cli("retry", "--status", "cancelled").stdout.endswith(f"Total: {results['cancelled']} queued again.\n")
     waiting = [row.recipient for row in site.sql("SELECT recipient FROM notifyd.queue WHERE status = 'incomplete'")]

@@ -108,8 +108,8 @@ def test_each_line_starts_with_its_event_and_level(site):
 
 @pytest.mark.parametrize("then", ["read", "never read"])
 def test_a_log_that_nobody_reads_holds_up_neither_mail_nor_a_stop(site, relay, then):
-    relay.on("dot", "250 " + "ü" * 500)  # 3 KB in each line, which fills the buffer
-    site.insert_many(1600)
+    relay.on("dot", "250 " + "🎉" * 490)  # 6 KB in each line, which fills the buffer
+    site.insert_many(800)
     with subprocess.Popen(
         [NOTIFYD, "run", "--config", site.config], stderr=subprocess.PIPE, env=environment()
     ) as daemon:
@@ -122,4 +122,4 @@ def test_a_log_that_nobody_reads_holds_up_neither_mail_nor_a_stop(site, relay, t
             daemon.kill()
     if then == "read":
         dropped = sum(event["count"] for event in events if event["event"] == "log_lines_dropped")
-        assert 0 < 1600 - sum(event["event"] == "message_sent" for event in events) <= dropped
+        assert 0 < 800 - sum(event["event"] == "message_sent" for event in events) <= dropped

@@ -38,7 +38,10 @@ with psycopg.connect({url!r}) as connection:
 
 class Release:
     def __init__(self, directory):
-        archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True).stdout
+        try:
+            archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True).stdout
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip(f"needs git, and the history with commit {RELEASE}; a shallow clone or an archive has none")
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             files.extractall(directory, filter="data")
         self.directory = directory

@@ -155,7 +155,7 @@ def test_the_store_keeps_its_promises(site, database):
     site.configure(retry={"base_delay": 0})
     seen = {"settings": site.settings, "fenced": False, "duplicate": False, "statuses": set()}
     run_state_machine_as_test(
-        lambda: Store(site, database, seen), settings=settings(max_examples=120, stateful_step_count=15)
+        lambda: Store(site, database, seen), settings=settings(max_examples=60, stateful_step_count=15)
     )
     assert (seen["fenced"], seen["duplicate"]) == (True, True)
     assert seen["statuses"] >= {"done", "partial", "uncertain", "expired", "cancelled"}

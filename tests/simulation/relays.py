@@ -114,6 +114,17 @@ class Greylisting(Refusal):
 
 
 @dataclass
+class Script(Refusal):
+    """Refuses the commands that `pattern` marks with an x, in turn, as a limit might that opens and shuts."""
+
+    pattern: str
+
+    def applies(self, command, relay):
+        refuses, self.pattern = self.pattern.startswith("x"), self.pattern[1:]
+        return refuses
+
+
+@dataclass
 class ConnectionCap(Refusal):
     """At the greeting, or only once a surplus connection is used."""
 

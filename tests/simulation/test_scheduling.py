@@ -48,7 +48,7 @@ def test_a_relay_that_takes_fewer_connections_than_are_set_is_not_down(stage, re
     world = World(relay, connections=3)
     seconds_until_finished(world, world.insert(["good"] * 300))
     assert (set(event_names(world)), world.tries_spent) == ({"relay_crowded"}, [])
-    assert len(relay.refusals) < 10
+    assert 0 < len(relay.refusals) < 10
 
 
 def test_an_idle_connection_that_was_closed_is_not_taken_for_a_working_one():

@@ -2,7 +2,9 @@
 
 import pytest
 
-from notifyd.policy.replies import Stage
+from notifyd.policy.blame import Blame
+from notifyd.policy.outcomes import Transaction
+from notifyd.policy.replies import Meaning, Stage, Verdict
 from tests.simulation.checks import (
     DAY,
     HOUR,
@@ -17,12 +19,14 @@ from tests.simulation.checks import (
 )
 from tests.simulation.relays import (
     DROP,
+    SILENCE,
     Dislike,
     Limit,
     ModelRelay,
     OnlyCountedAddresses,
     OnlyItsOwnDomain,
     Refusal,
+    Script,
     reply,
 )
 from tests.simulation.world import World
@@ -105,6 +109,41 @@ def test_a_relay_that_calls_every_address_unknown_rejects_none_and_costs_no_try(
     seconds_until_finished(world, world.insert(["good"] * 20))
     assert_good_mail_went_once(world, relay)
     assert not world.tries_spent
+
+
+@pytest.mark.parametrize("answers", ["x.x.x.", "x.x..x", "x....."], ids=["shuts", "shuts late", "stays open"])
+def test_a_limit_that_opens_for_the_control_is_no_second_witness(answers):
+    relay = ModelRelay([Script(Stage.RCPT, NO_SUCH_USER, answers, start=10)])
+    world = warmed_up(relay)
+    seconds_to_send(world)
+    assert_good_mail_went_once(world, relay)
+
+
+def test_a_bad_address_that_no_control_confirms_is_rejected_after_a_day_and_suppressed():
+    relay = ModelRelay()
+    world = warmed_up(relay)
+    seconds_to_send(world, "bad", domain="example.net")
+    relay.faults.append(Dislike(Stage.RCPT, reply("550 No such user")))
+    [bad] = world.insert(["bad"], domain="example.org")
+    with_good_mail(world, 20 * HOUR, every=HOUR)
+    assert bad.row.status == "incomplete"
+    world.run_for(10 * HOUR)
+    assert (bad.row.status, world.suppressed) == ("rejected", set(bad.recipients))
+
+
+def test_with_no_control_a_timeout_costs_no_try():
+    world = World(ModelRelay([Script(Stage.RCPT, SILENCE, "x")]))
+    assert (seconds_to_send(world) < 32, world.tries_spent) == (True, [])
+
+
+def test_a_fallback_still_rejects_what_is_no_address():
+    verdicts = {
+        "nobody": Verdict(Meaning.NO_ADDRESS, "no @"),
+        "jörg@example.com": Verdict(Meaning.UNFIT, "no SMTPUTF8"),
+    }
+    seen = Transaction(at=None, stamp=None, kind={}, everyone=list(verdicts), verdicts=verdicts)
+    rulings = Blame(relay="fallback", is_fallback=True, reject_after=DAY).rule(None, seen, is_held=False, is_down=False)
+    assert [each.fate for each in rulings.values()] == ["rejected", "deferred"]
 
 
 def test_a_relay_whose_dns_is_broken_rejects_no_outside_mail():

@@ -10,9 +10,7 @@ import sys
 import threading
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    [__name__, "notifyd.cli", "notifyd.daemon.main", "notifyd.daemon.endpoint", "notifyd.admin.search"]
-)
+_CONTEXT.set_forkserver_preload([__name__, "tests.support.warm"])
 # Starting one process polls the others, and only one reader gets an exit code.
 _LOCK = threading.Lock()
 

@@ -7,22 +7,38 @@ from notifyd.demo.postgres import ThrowawayPostgres
 from notifyd.store.database import Database
 from notifyd.store.migrations import migrate
 from tests.support.network import free_port
+from tests.support.waiting import until
 
 
 class Postgres(ThrowawayPostgres):
     """A server on which each test gets a database of its own, cloned from a migrated template."""
 
-    def __init__(self):
+    def __init__(self, *, is_durable=False):
+        """Only a server that a test crashes needs to be durable."""
         super().__init__(port=free_port())
         self._numbers = itertools.count()
+        self._is_durable = is_durable
 
     def __enter__(self):
         super().__enter__()
+        self._spare_the_cpu()
         self.execute("CREATE DATABASE migrated")
         database = Database(SecretStr(self.url("migrated")))
         migrate(database, wake_on_insert=True)
         database.close()
         return self
+
+    def _spare_the_cpu(self):
+        """SCRAM is slow on purpose, and the suite logs in thousands of times."""
+        rules = self.directory / "data/pg_hba.conf"
+        rules.write_text(rules.read_text().replace("scram-sha-256", "md5"))
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            connection.execute("ALTER SYSTEM SET password_encryption = md5")
+            for setting in ("fsync", "full_page_writes"):
+                connection.execute(f"ALTER SYSTEM SET {setting} = {self._is_durable}")
+            connection.execute("SELECT pg_reload_conf()")
+            until(lambda: connection.execute("SHOW password_encryption").fetchone() == ("md5",))
+            connection.execute(f"ALTER ROLE postgres PASSWORD '{self.password}'")
 
     def execute(self, statement):
         with psycopg.connect(self.url(), autocommit=True) as connection:

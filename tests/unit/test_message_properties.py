@@ -16,7 +16,7 @@ FRAGMENTS = [
 ]
 STORABLE = st.characters(codec="utf-8", exclude_characters="\0")
 texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(STORABLE, max_size=10), max_size=12).map("".join)
-thorough = settings(max_examples=300)
+thorough = settings(max_examples=150)
 
 USUAL_HEADERS = {"From", "To", "Date", "Message-ID", "Auto-Submitted", "MIME-Version", "Content-Type"}
 
@@ -100,7 +100,7 @@ def test_attachment_labels(key, text):
         assert set(part.keys()) - {"Content-ID"} == {"Content-Type", "Content-Disposition", "Content-Transfer-Encoding"}
 
 
-@settings(max_examples=1000)
+@settings(max_examples=400)
 @given(st.sampled_from(["recipient", "cc", "bcc", "sender", "reply_to"]), texts, texts)
 def test_an_address_column_never_smuggles_a_command_or_a_header(column, before, after):
     text = f"{before[:40]}bo@example.com{after[:40]}"

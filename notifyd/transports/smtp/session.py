@@ -45,7 +45,7 @@ class Session:
         self._pipelining = "PIPELINING" in extensions
         size = extensions.get("SIZE", "")
         self._max_size = int(size) if size.isdecimal() else 0
-        self._announced: Envelope | None = None
+        self._sent_ahead: Envelope | None = None
         self._stage = Stage.MAIL
         self._recipient = ""
         self._in_data = False
@@ -59,11 +59,11 @@ class Session:
         return self._pipelining and self.transactions < self._settings.messages_per_connection
 
     def is_ready_for(self, envelope: Envelope | None) -> bool:
-        """An envelope that was announced can't be taken back, except by hanging up."""
-        if not self.is_open or self._announced:
-            return self.is_open and self._announced is envelope
+        """An envelope that was sent with the previous dot can't be taken back, except by hanging up."""
+        if not self.is_open or self._sent_ahead:
+            return self.is_open and self._sent_ahead is envelope
         has_room = self.transactions < self._settings.messages_per_connection and self._refusals < MAX_REFUSALS
-        # Whatever a relay says unasked, as Amazon SES does when idle, is a goodbye and concerns no mail.
+        # A relay that speaks unasked is closing the connection, as Amazon SES does when idle.
         return has_room and not self._wire.readable_within(0)
 
     def can_carry(self, envelope: Envelope) -> bool:
@@ -114,8 +114,8 @@ class Session:
         self.close()
         return answers + [verdict(self._stage, reply)] * (len(addresses) - len(answers))
 
-    def objection(self) -> Verdict | None:
-        """Whatever the relay said or did instead of waiting for the dot. It then has certainly not taken the mail."""
+    def early_refusal(self) -> Verdict | None:
+        """If the relay spoke or hung up before the dot, it has certainly not taken the mail."""
         if not self._wire.readable_within(0):
             return None
         failure = verdict(Stage.BODY, self._read())
@@ -125,7 +125,7 @@ class Session:
     def send_dot(self, *, then: Envelope | None) -> None:
         commands = []
         if then and self.can_carry(then) and not self._unfit(then):
-            self._announced, commands = then, self._commands(then, then.recipients)
+            self._sent_ahead, commands = then, self._commands(then, then.recipients)
         self._in_data = False
         with contextlib.suppress(ConnectionLost):  # reading the reply will tell
             self._wire.write(b"".join([b".\r\n", *commands]))
@@ -142,7 +142,7 @@ class Session:
 
     def close(self) -> None:
         """A relay discards a mail that has had no dot. The answer to QUIT changes nothing, so isn't awaited."""
-        if self.is_open and not self._in_data and not self._announced:
+        if self.is_open and not self._in_data and not self._sent_ahead:
             with contextlib.suppress(ConnectionLost):
                 self._wire.write(b"QUIT\r\n")
         self.is_open = False
@@ -176,9 +176,9 @@ class Session:
         """MAIL, RCPT and DATA. Adds the refused recipients to `verdicts`, and tells whether any are left."""
         mail, *rcpts, data = commands = self._commands(envelope, recipients)
         self._stage = Stage.MAIL
-        if self._pipelining and not self._announced:
+        if self._pipelining and not self._sent_ahead:
             self._wire.write(b"".join(commands))
-        self._announced = None
+        self._sent_ahead = None
         self._in_data = self._pipelining
 
         if not (reply := self._answer_to(mail)).ok:
