@@ -55,7 +55,7 @@ class Sender:
                 if isinstance(work, Send):
                     self._send_all(work.claimed)
                 else:
-                    self._check()
+                    self._driver.call(Dispatcher.checked, self._slot, self._connection.check())
             self._driver.call(Dispatcher.freed, self._slot, self._connection.keep_if_usable())
         self._connection.hang_up()
 
@@ -100,10 +100,6 @@ class Sender:
             self._connection.hang_up()
             self._driver.call(Dispatcher.hung_up, self._slot)
             return inbox.get()
-
-    def _check(self) -> None:
-        began = time.monotonic()
-        self._driver.call(Dispatcher.checked, self._slot, self._connection.check(), began)
 
     def _send_all(self, first: Claimed) -> None:
         """This row, and each follower in turn."""

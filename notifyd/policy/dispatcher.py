@@ -132,13 +132,12 @@ class Dispatcher:
         """One row's send has ended. The slot stays busy until `freed`, as a follower may be under way."""
         relay = slot.relay
         if isinstance(result, Transaction):
-            slot.dot_sent_at = None
-            relay.connected(began=began)
+            slot.dot_sent_at = relay.outage = None
             if not claimed.probe_for and _may_be_a_surplus_connection(result.verdicts) and relay.busy() > 1:
                 self._crowd(relay, relay.busy() - 1, next(iter(result.verdicts.values())).reason, now)
             result = judge(relay, claimed, result, began=began, now=now)
         elif isinstance(result, Unreachable):
-            self._could_not_connect(slot, result.reason, began, now)
+            self._could_not_connect(slot, result.reason, now)
             result = Defer(f"relay {relay.name}: {result.reason}")
         elif isinstance(result, LimitReached):
             relay.pacing.limit_reached(result.wait, now)
@@ -147,11 +146,11 @@ class Dispatcher:
         self._record(relay, claimed, result)
         self._report(relay, now)
 
-    def checked(self, now: float, slot: Slot, failure: str | None, began: float) -> None:
+    def checked(self, now: float, slot: Slot, failure: str | None) -> None:
         if failure:
-            self._could_not_connect(slot, failure, began, now)
+            self._could_not_connect(slot, failure, now)
         else:
-            slot.relay.connected(began=began)
+            slot.relay.outage = None
         self._report(slot.relay, now)
 
     def freed(self, now: float, slot: Slot, is_connected: bool) -> None:
@@ -193,13 +192,13 @@ class Dispatcher:
         if relay.pacing.is_limited or (relay.may_have_due_rows and relay.room(now)) or relay.is_idle():
             self.actions.append(WakeRun())
 
-    def _could_not_connect(self, slot: Slot, reason: str, began: float, now: float) -> None:
+    def _could_not_connect(self, slot: Slot, reason: str, now: float) -> None:
         relay, slot.is_connected = slot.relay, False
         others = sum(each.is_connected for each in relay.slots)
         if others and not relay.outage:  # if the relay is down, the last of them will find out
             self._crowd(relay, others, reason, now)
         else:
-            relay.could_not_connect(reason, began=began, now=now)
+            relay.could_not_connect(reason, now)
 
     def _crowd(self, relay: Relay, connections: int, reason: str, now: float) -> None:
         relay.pacing.crowded(connections, now)

@@ -132,8 +132,8 @@ class Holds:
         is_old = now - hold.failed_at >= min(_EMPTY_HOLD_LASTS, self._longest_pause)
         if not hold.probed_kinds and (hold.newer_mail_went or (is_old and not is_needed)):
             del self.by_scope[hold.scope]
-        hold.next_turn = now + (0 if hold.probed_kinds else FIRST_PAUSE)
-        hold.has_free_probe, hold.probed_kinds, self.probes_are_untried = False, set(), False
+        hold.next_turn, hold.has_free_probe, hold.probed_kinds = now + FIRST_PAUSE, False, set()
+        self.probes_are_untried = False
 
     def probe_failed(self, hold: Hold, claimed: Claimed, failure: Failure, now: float) -> None:
         hold.failed_at, self.probes_are_untried = now, claimed.row.last_error is None

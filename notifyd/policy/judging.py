@@ -20,7 +20,7 @@ def judge(relay: Relay, claimed: Claimed, this: Transaction, *, began: float, no
         elif failure:
             relay.holds.probe_failed(hold, claimed, failure, now)
 
-    rulings = relay.blame.rule(claimed.row, this, is_held=bool(hold and failure), is_down=bool(relay.down_because))
+    rulings = relay.blame.rule(claimed.row, this, is_held=bool(hold), is_down=bool(relay.down_because))
 
     if sent:
         relay.accepted(claimed, sent, began=began)

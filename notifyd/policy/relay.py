@@ -78,14 +78,8 @@ class Relay:
         self.holds.probe_each_at_once()
         self.pacing.go_on_from(earlier.pacing)
 
-    def could_not_connect(self, reason: str, *, began: float, now: float) -> None:
-        """A send that began before the latest failure says nothing new."""
-        if not self.outage or began >= self.outage.since:
-            self.outage = Outage(reason, now, doubled(self.outage.pause if self.outage else 0, self.longest_pause))
-
-    def connected(self, *, began: float) -> None:
-        if self.outage and began >= self.outage.since:
-            self.outage = None
+    def could_not_connect(self, reason: str, now: float) -> None:
+        self.outage = Outage(reason, now, doubled(self.outage.pause if self.outage else 0, self.longest_pause))
 
     def accepted(self, claimed: Claimed, addresses: list[str], *, began: float) -> None:
         self.worked_at = max(self.worked_at, began)
@@ -100,7 +94,7 @@ class Relay:
         if not self.outage and self.pacing.starts_soon(now) and (probe := self.holds.next_probe(now)):
             hold, others = probe
             yield Want(self.route, self.name, 1, may_be_huge, (*inside, (hold.cover(now),)), others, hold.scope)
-        if (self.may_have_due_rows or self.outage) and (room := self.room(now)):
+        if self.may_have_due_rows and (room := self.room(now)):
             self.may_have_due_rows = False
             yield Want(self.route, self.name, room, may_be_huge, inside, self.holds.cover(now))
 

@@ -18,6 +18,7 @@ from tests.simulation.checks import (
     with_good_mail,
 )
 from tests.simulation.relays import DROP, SILENCE, Dislike, Greylisting, ModelRelay, Refusal, SenderRefusal, reply
+from tests.simulation.world import World
 
 ZORP = reply("554 zorp")
 REFUSALS_OF_A_SENDER = [
@@ -244,6 +245,46 @@ def test_an_empty_hold_ends_a_minute_after_its_last_failure_if_other_mail_goes()
     world.queue.cancel(entries)
     with_good_mail(world, 70)
     assert event_names(world)[-1] == "mail_released"
+
+
+def test_an_empty_hold_ends_as_soon_as_newer_mail_of_its_kind_goes():
+    world = warmed_up(ModelRelay([Dislike(Stage.DOT, ZORP)]))
+    world.insert(["bad"] * 5)
+    world.run_for(2)
+    with_good_mail(world, 2)
+    assert event_names(world) == ["mail_held", "relay_down", "relay_up", "mail_released"]
+
+
+def test_mail_that_was_under_way_when_a_hold_began_does_not_end_it():
+    world = warmed_up(ModelRelay([Refusal(Stage.MAIL, ZORP, start=11)], dot_takes=3))
+    [under_way] = world.insert(["good"])
+    world.run_for(1)
+    world.insert(["good"] * 5)
+    world.run_for(10)
+    assert (under_way.row.status, event_names(world)) == ("done", ["mail_held", "relay_down"])
+
+
+def test_the_hold_on_all_mail_lasts_while_it_has_rows():
+    world = warmed_up(ModelRelay([SenderRefusal(Stage.DOT, ZORP)]))
+    for _, kind in itertools.product(range(10), range(8)):
+        world.insert(["bad"], sender=f"refused{kind}")
+    world.run_for(1)
+    with_good_mail(world, 20)
+    assert event_names(world) == ["mail_held", "relay_down", "relay_up"]
+
+
+def test_a_hold_does_not_name_the_recipient_who_may_be_erased():
+    world = World(ModelRelay([Refusal(Stage.RCPT, reply("554 <good4@example.com>: No"))]), connections=1)
+    world.insert(["good"] * 5)
+    world.run_for(1)
+    assert [hold.error for state in world.states.values() for hold in state.holds] == ["554 <…>: No"]
+
+
+def test_a_fallback_gets_no_mail_that_the_first_relay_takes():
+    fallback = ModelRelay()
+    world = warmed_up(ModelRelay(), fallback)
+    seconds_until_finished(world, world.insert(["good"] * 100))
+    assert fallback.transactions == []
 
 
 def test_a_fallbacks_hold_ends_once_the_fallback_is_not_needed():

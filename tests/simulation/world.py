@@ -231,11 +231,10 @@ class World:
         return seen, follower, dot_sent_at
 
     def _check(self, slot):
-        began = self.now
         self._hang_up(slot)
         refusal = yield from self._connect(slot)
         self._hang_up(slot)
-        self._tell(Dispatcher.checked, slot, str(refusal) if refusal else None, began)
+        self._tell(Dispatcher.checked, slot, str(refusal) if refusal else None)
         self._free(slot)
 
     def _free(self, slot):
