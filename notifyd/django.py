@@ -27,7 +27,7 @@ _ANOTHER_WAY = (
 
 
 class EmailBackend(BaseEmailBackend):
-    """A keyword that is a column is a default for every mail. `database` is an alias, as NOTIFYD_DATABASE is."""
+    """A keyword that names a column sets its default for every mail. `database` overrides NOTIFYD_DATABASE."""
 
     def __init__(self, fail_silently: bool = False, *, database: str | None = None, **options: Any) -> None:
         defaults = {name: options.pop(name) for name in Columns.__annotations__ if name in options}
@@ -41,11 +41,11 @@ class EmailBackend(BaseEmailBackend):
         queued = 0
         for message in email_messages:
             try:
-                if is_error_mail:  # whose subject is a log message, of any length and with any character
+                if is_error_mail:  # its subject is a log message, of any length and with any character
                     message.subject = excerpt(str(message.subject))
                 if message.recipients():
-                    # An error mail must outlive the transaction that failed. Async code may not use Django's own.
-                    insert = self._insert_apart if is_error_mail or _is_in_event_loop() else self._insert
+                    # Error mail must survive the failed transaction, and async code can't use Django's connection.
+                    insert = self._insert_in_thread if is_error_mail or _is_in_event_loop() else self._insert
                     vars(message)["notifyd_id"] = insert(self._values(message))
                     queued += 1
             except Exception as error:
@@ -73,9 +73,8 @@ class EmailBackend(BaseEmailBackend):
         with transaction.atomic(using=self._database):
             return drivers.run(connections[self._database], inserting([values]))[0]
 
-    def _insert_apart(self, values: Values) -> int:
-        """In a new thread, to which Django gives a connection of its own."""
-
+    def _insert_in_thread(self, values: Values) -> int:
+        """Django gives a new thread its own connection, so this commits at once."""
         outcome: Future[int] = Future()
 
         def insert() -> None:
@@ -86,14 +85,14 @@ class EmailBackend(BaseEmailBackend):
             except Exception as error:
                 outcome.set_exception(error)
 
-        # An executor takes no work once the main thread has ended.
+        # Not an executor, which accepts no work once the main thread has ended.
         (thread := threading.Thread(target=insert)).start()
         thread.join()
         return outcome.result()
 
 
 def _is_called_by_logging() -> bool:
-    """With MAILERS, AdminEmailHandler gives a backend no sign, and lets its errors into the code that logged."""
+    """Looks at the stack. With MAILERS, AdminEmailHandler neither tells the backend nor catches its errors."""
     frame = inspect.currentframe()
     while frame and frame.f_code is not logging.Handler.handle.__code__:
         frame = frame.f_back

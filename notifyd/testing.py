@@ -33,7 +33,7 @@ class QueuedMail(SimpleNamespace):
 
 
 def create_schema(connection: Any) -> None:
-    """Make the tables, unless they are there. Takes what `enqueue` takes, and like it, doesn't commit."""
+    """Make the tables, unless they are there. Takes the same connections as `enqueue`, and doesn't commit."""
     drivers.run(connection, _creating())
 
 

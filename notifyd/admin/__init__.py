@@ -1,1 +1,1 @@
-"""What people ask and do, for both the commands and the pages: search, stories, retry, cancel and erase."""
+"""Operators' work, shared by the commands and the pages: search, a mail's history, retry, cancel and erase."""

@@ -16,11 +16,11 @@ from notifyd.store.database import Database
 
 
 class NoMail(Exception):
-    """The text says why the row gives none."""
+    """The row's mail can't be built. The message says why."""
 
 
 def export(database: Database, settings: CommonSettings, row_id: int) -> bytes:
-    """Built again from the row, and not signed. For a merged row it is the digest."""
+    """Builds the mail again from its row, with no DKIM signature. A merged row gives its digest."""
     row, content, builder = _load(database, settings, row_id)
     try:
         draft = builder.draft(row["id"], content, was_tried=bool(row["message_id"]))
@@ -30,7 +30,7 @@ def export(database: Database, settings: CommonSettings, row_id: int) -> bytes:
 
 
 def reading(database: Database, settings: CommonSettings, row_id: int) -> Reading:
-    """This also shows what there is of a mail that can't be sent."""
+    """The bodies and attachments, for display. Unlike `export`, this also works for most mail that can't be sent."""
     row, content, builder = _load(database, settings, row_id)
     try:
         if content.raw is not None:
@@ -40,7 +40,7 @@ def reading(database: Database, settings: CommonSettings, row_id: int) -> Readin
     except (InvalidMail, RenderingFailed) as error:
         raise NoMail(f"row {row['id']} gives no mail: {error}") from None
     attachments = []
-    with contextlib.suppress(InvalidMail):  # which the row's last_error tells
+    with contextlib.suppress(InvalidMail):  # the row's last_error reports it
         attachments = columns.attachments(content.attachments)
     return Reading([], content.body_text, content.body_html, attachments)
 
@@ -49,9 +49,9 @@ def _load(database: Database, settings: CommonSettings, row_id: int) -> tuple[Re
     if not (row := stored_rows.content(database, row_id)):
         raise NoMail(f"no row has the id {row_id}")
     if row["merged_into"] not in (None, row_id) and not (row := stored_rows.content(database, row["merged_into"])):
-        raise NoMail(f"row {row_id} was merged into a digest, which has been deleted")
+        raise NoMail(f"mail {row_id} was merged into a digest, which has been deleted")
     if row["is_purged"]:
-        raise NoMail(f"the content of row {row['id']} was removed, by janitor.body_retention or by erase")
+        raise NoMail(f"the content of mail {row['id']} was removed, by janitor.body_retention or by erase")
     route = settings.all_routes.get(row["route"])
     relays = [each for each in settings.relays if each.name == row["relay"]] or (route.relays if route else [])
     content = Content(**{name: row[name] for name in Content._fields})

@@ -1,14 +1,16 @@
-"""Which rows an operator means. The commands and the pages share this, and search.py turns it into SQL."""
+"""The filter that selects rows. The commands and the pages share it, and search.py turns it into SQL."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
+from typing import Any
 
 from notifyd.config.values import parse_duration
 from notifyd.model.rows import Status
 
 Moment = timedelta | datetime
-"""This long ago, or at this time. A time with no zone is in the database's zone, in which times are also shown."""
+"""A duration before now, or a time. A time with no zone is in the database's zone, as the displayed times are."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +21,7 @@ class Filter:
     recipient: str | None = None
     """A whole address, or else any part of the address columns."""
     since: Moment | None = None
-    """A row counts by when it finished, or while it hasn't, by when it was created."""
+    """Compared with finished_at, or with created_at if the row has not finished."""
     until: Moment | None = None
     route: str | None = None
     category: str | None = None
@@ -37,8 +39,20 @@ class Filter:
         return self != Filter()
 
 
-def parse_moment(text: str | None, *, days_later: int = 0) -> Moment | None:
-    """`days_later` moves a date that has no time."""
+class BadField(Exception):
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(f"{name}: {problem}")
+        self.name, self.problem = name, problem
+
+
+def parse_filter(*, since: str | None, until: str | None, metadata: Iterable[str], **others: Any) -> Filter:
+    """From what a person typed. Raises BadField."""
+    start, end = _moment("since", since), _moment("until", until, days_later=1)
+    return Filter(since=start, until=end, metadata=tuple(map(_pair, metadata)), **others)
+
+
+def _moment(name: str, text: str | None, *, days_later: int = 0) -> Moment | None:
+    """`days_later` is added to a date that has no time."""
     if text is None:
         return None
     text = text.strip()
@@ -50,11 +64,11 @@ def parse_moment(text: str | None, *, days_later: int = 0) -> Moment | None:
         return datetime.fromisoformat(re.sub(r"(?i) ?(UTC|Z)$", "Z", text))
     except (ValueError, OverflowError):
         expected = "must be a duration such as 2h, a date such as 2026-12-24, or a time such as '2026-12-24 14:30'"
-        raise ValueError(expected) from None
+        raise BadField(name, expected) from None
 
 
-def parse_pair(text: str) -> tuple[str, str]:
+def _pair(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not (key and equals):
-        raise ValueError("must be KEY=VALUE, such as order=48213")
+        raise BadField("metadata", "must be KEY=VALUE, such as order=48213")
     return key, value

@@ -3,36 +3,33 @@
 from notifyd.admin import reports
 from notifyd.admin.reports import Report
 from notifyd.config.settings import CommonSettings
-from notifyd.model.rows import SLOW_DOT
 from notifyd.store import routes
 from notifyd.store.database import Database
 from notifyd.store.limits import Account
-from notifyd.store.routes import EVERY_ROUTE
 
 
 def queue_state(database: Database, settings: CommonSettings) -> Report:
     by_route, holdups = reports.queue_figures(database), Holdups(database, settings)
     with_rows = list(by_route)[: reports.MAX_ROUTES_SHOWN]
     names = dict.fromkeys([*(settings.all_routes or sorted(holdups.served)), *with_rows, *holdups.pauses])
+    names.pop(routes.EVERY_ROUTE, None)
     return reports.in_all(by_route.values()) | {
-        "routes": {
-            name: (by_route.get(name) or reports.in_all([])) | holdups.of(name) for name in names if name != EVERY_ROUTE
-        },
+        "routes": {name: (by_route.get(name) or reports.in_all([])) | holdups.of(name) for name in names},
         "relays_down": holdups.outages,
         "holds": holdups.holds,
-        "relays_slow": reports.unanswered_dots(database, for_at_least=SLOW_DOT),
+        "relays_slow": reports.slow_relays(database),
     }
 
 
 class Holdups:
-    """As they were when this was made."""
+    """What delays each route's mail. Pauses, outages and holds are read once, when this object is made."""
 
     def __init__(self, database: Database, settings: CommonSettings) -> None:
         self._database = database
         self._routes = settings.all_routes
         self.served = routes.served(database)
         self.pauses = routes.pauses(database)
-        # A daemon renews its notes in each interval, so an older one may be out of date.
+        # A daemon refreshes these rows in each interval, so older ones may be out of date.
         seen_within = 3 * settings.processor.interval + 2 * max((each.timeout for each in settings.relays), default=30)
         outages, holds = reports.outages_and_holds(database, seen_within=seen_within)
         self.outages, self.holds = list(filter(self._is_in_use, outages)), list(filter(self._is_in_use, holds))
@@ -42,7 +39,7 @@ class Holdups:
         outages = [each for each in self.outages if each["route"] == route]
         return {
             "paused_since": min(pauses, default=None),
-            # With no daemon running, as under cron, the settings at hand are the best guess.
+            # With no daemon running, as under cron, our own settings are the best guess.
             "has_daemon": route in (self.served or self._routes or [route]),
             "relays_down": outages,
             "holds": [each for each in self.holds if each["route"] == route],

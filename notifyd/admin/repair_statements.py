@@ -6,7 +6,7 @@ from notifyd.store.fragments import MAY_HAVE_GONE, MAY_HAVE_REACHED_SOMEBODY, UN
 from notifyd.store.states import OVERDUE
 
 
-def _free_among_ids(condition: str) -> str:
+def _unlocked_ids_where(condition: str) -> str:
     return f"""id = ANY(ARRAY(
         SELECT id FROM notifyd.queue WHERE id = ANY(%(ids)s::bigint[]) AND ({condition}) IS TRUE
         {UNLESS_LOCKED}
@@ -15,7 +15,7 @@ def _free_among_ids(condition: str) -> str:
 
 _CANCEL_UNSENT = f"""
     UPDATE notifyd.queue SET status = 'cancelled', finished_at = now()
-    WHERE {_free_among_ids(f"status = 'incomplete' AND hand_over IS NULL AND NOT {MAY_HAVE_REACHED_SOMEBODY}")}
+    WHERE {_unlocked_ids_where(f"status = 'incomplete' AND hand_over IS NULL AND NOT {MAY_HAVE_REACHED_SOMEBODY}")}
     RETURNING id
 """
 # A row that is due already keeps its place.
@@ -23,7 +23,7 @@ _MAKE_DUE = f"""
     UPDATE notifyd.queue SET
         send_after = LEAST(send_after, now()),
         next_try_at = CASE WHEN next_try_at > now() THEN now() ELSE next_try_at END
-    WHERE {_free_among_ids(f"{WAITING} AND {OVERDUE} IS NULL")}
+    WHERE {_unlocked_ids_where(f"{WAITING} AND {OVERDUE} IS NULL")}
     RETURNING id
 """
 
@@ -40,7 +40,7 @@ _OBSTACLES = by_index(f"""
     ) AS found WHERE purged OR retried_as IS NOT NULL OR key_used_by IS NOT NULL
 """)
 
-# Of two copies made at once, the unique index on retry_of lets one through.
+# If two commands copy a row at the same time, the unique index on retry_of lets only one succeed.
 _COPY = by_index(f"""
     INSERT INTO notifyd.queue ({", ".join(columns.COPIED)}, expires_at, retry_of, recipient_status)
     SELECT {", ".join(columns.COPIED)}, CASE WHEN expires_at > now() THEN expires_at END, id, (
@@ -57,12 +57,12 @@ _COPY = by_index(f"""
 
 
 def cancel_unsent(database: Database, ids: list[int]) -> set[int]:
-    """Returns those that it cancelled: the ones that nobody has, or may have."""
+    """Cancels the rows that have certainly reached nobody, and returns their ids."""
     return {row["id"] for row in database.execute(_CANCEL_UNSENT, {"ids": ids}, slow=True)}
 
 
 def make_due(database: Database, ids: list[int], *, max_age: float) -> set[int]:
-    """Returns those that are due now: the ones that were waiting for a try."""
+    """Makes the rows that wait for a try due now, and returns their ids."""
     return {row["id"] for row in database.execute(_MAKE_DUE, {"ids": ids, "max_age": max_age}, slow=True)}
 
 
@@ -83,5 +83,5 @@ def obstacles_to_copying(database: Database, ids: list[int]) -> dict[int, str]:
 
 
 def copy(database: Database, ids: list[int]) -> dict[int, int]:
-    """Queue archived rows again for those who didn't get them. Returns each one's new id."""
+    """Queue archived rows again for the recipients who didn't get them. Maps each old id to the new one."""
     return {row["retry_of"]: row["id"] for row in database.execute(_COPY, {"ids": ids}, slow=True)} if ids else {}

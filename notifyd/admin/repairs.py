@@ -1,4 +1,4 @@
-"""An operator's two interventions: retry and cancel. Each works through its rows in batches, in the order given."""
+"""`notifyd retry` and `notifyd cancel`. Each works through its rows in batches, in the order given."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -13,8 +13,8 @@ from notifyd.store.database import Database, DatabaseError
 BUSY = "another transaction has it locked; try again"
 
 _BATCH = 2000
-_AT_ONCE = 2
-_LOCK_PATIENCE = 2
+_THREADS = 2
+_LOCK_WAIT_SECONDS = 2
 
 
 class Result(NamedTuple):
@@ -32,8 +32,8 @@ class Repairs:
 
     def retry(self, ids: list[int]) -> list[Result]:
         results: dict[int, Result] = {}
-        # Later batches are made ready while an earlier one is copied. The copies stay in order.
-        pool = ThreadPoolExecutor(_AT_ONCE)
+        # Later batches are prepared while an earlier one is copied. The copies stay in order.
+        pool = ThreadPoolExecutor(_THREADS)
         try:
             for to_copy in pool.map(lambda batch: self._prepare_retry(batch, results), _batches(ids)):
                 results.update((each.id, each) for each in self._copy(to_copy))
@@ -48,7 +48,7 @@ class Repairs:
                 unsent = statements.cancel_unsent(self._database, batch)
                 results |= {row_id: Result(row_id, "cancelled", "cancelled") for row_id in unsent}
             self._cancel([row_id for row_id in batch if row_id not in results], results)
-        deadline = time.monotonic() + _LOCK_PATIENCE
+        deadline = time.monotonic() + _LOCK_WAIT_SECONDS
         while (missed := [row_id for row_id in ids if row_id not in results]) and time.monotonic() < deadline:
             for batch in _batches(missed):
                 self._cancel(batch, results)
@@ -108,9 +108,8 @@ class Repairs:
         return states.read(self._database, ids, max_age=self._max_age) if ids else {}
 
     def _merged(self, rows: dict[int, Row], verb: str) -> dict[int, str]:
-        digests = statements.digests_of(
-            self._database, [row.id for row in rows.values() if row.status is Status.MERGED]
-        )
+        merged = [row.id for row in rows.values() if row.status is Status.MERGED]
+        digests = statements.digests_of(self._database, merged)
         return {row_id: f"it was merged into a digest, so {verb} row {digest}" for row_id, digest in digests.items()}
 
     def _cancel(self, ids: list[int], results: dict[int, Result]) -> None:
@@ -152,13 +151,11 @@ def _why_not_to_retry(row: Row) -> str | None:
 
 def _cancelled(row: Row, detail: str) -> Result:
     if row.hand_over:
-        return Result(
-            row.id, "refused", "too late: the relay has it and has yet to answer; there will be no further try"
-        )
-    if sent := [address for address, standing in row.recipient_status.items() if standing["status"] == "sent"]:
-        return Result(row.id, "refused", f"too late for {', '.join(sent)}; {detail} for the others")
-    if row.uncertain_attempts:
-        return Result(
-            row.id, "refused", "maybe too late: an earlier try may have got through; there will be no further try"
-        )
-    return Result(row.id, "cancelled", detail)
+        refusal = "too late: the relay has it and has not answered yet; there will be no further try"
+    elif sent := [address for address, standing in row.recipient_status.items() if standing["status"] == "sent"]:
+        refusal = f"too late for {', '.join(sent)}; {detail} for the others"
+    elif row.uncertain_attempts:
+        refusal = "maybe too late: an earlier try may have got through; there will be no further try"
+    else:
+        return Result(row.id, "cancelled", detail)
+    return Result(row.id, "refused", refusal)

@@ -1,8 +1,9 @@
-"""What operators ask about the queue as a whole: its figures, the last day, and the relays' trouble."""
+"""Reports on the whole queue: its counts, the last day's outcomes, and the relays' problems."""
 
 from collections.abc import Collection
 from typing import Any, Literal
 
+from notifyd.model.rows import SLOW_DOT
 from notifyd.policy.holds import FAILURES_FOR_A_HOLD
 from notifyd.store.database import Database
 from notifyd.store.fragments import ROUTE
@@ -18,7 +19,7 @@ MAX_ROUTES_SHOWN = 100
 _LAST_DAY = "finished_at > now() - interval '1 day'"
 _FAILED = "last_error IS NOT NULL AND status NOT IN ('suppressed', 'merged')"
 
-# A paused route's rows are neither due nor late, and after the pause they are late only from its end.
+# A paused route's rows are neither due nor late. After a pause, their delay counts from its end.
 _QUEUE_FIGURES = f"""
     WITH as_written AS (
         SELECT route, count(*) FILTER (WHERE claim IS NULL AND due_at <= now()) AS due,
@@ -103,7 +104,7 @@ _UNANSWERED = """
 
 
 def queue_figures(database: Database) -> dict[str, Report]:
-    """For each route that has rows, the fullest first."""
+    """The counts for each route that has rows. The route with the most rows comes first."""
     return {row.pop("name"): row for row in database.execute(_QUEUE_FIGURES)}
 
 
@@ -143,7 +144,7 @@ def outages_and_holds(database: Database, *, seen_within: float) -> tuple[list[R
 
 
 def refused_since_the_last_accepted(database: Database, relay: str, route: str) -> Report | None:
-    """The latest 5xx, if the relay has put off five rows with one and accepted nothing since."""
+    """The latest 5xx reply, if five rows were deferred with a 5xx and the relay has accepted nothing since."""
     latest = database.execute(_LATEST_5XX, {"relay": relay, "rows": FAILURES_FOR_A_HOLD}, slow=True)
     if len(latest) < FAILURES_FOR_A_HOLD:
         return None
@@ -151,5 +152,6 @@ def refused_since_the_last_accepted(database: Database, relay: str, route: str) 
     return latest[0] if latest[-1]["at"] > accepted_at else None
 
 
-def unanswered_dots(database: Database, *, for_at_least: float) -> list[Report]:
-    return [dict(row) for row in database.execute(_UNANSWERED, {"for": for_at_least})]
+def slow_relays(database: Database) -> list[Report]:
+    """The relays that have received whole mails, and are slow to answer them."""
+    return database.execute(_UNANSWERED, {"for": SLOW_DOT})

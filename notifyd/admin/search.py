@@ -7,24 +7,8 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import (
-    ColumnElement,
-    DateTime,
-    FromClause,
-    Select,
-    Text,
-    and_,
-    any_,
-    cast,
-    column,
-    func,
-    literal,
-    literal_column,
-    or_,
-    select,
-    table,
-    true,
-)
+import sqlalchemy as sa
+from sqlalchemy import ColumnElement, FromClause, Text, and_, cast, func, or_, select
 from sqlalchemy.dialects.postgresql import JSONB, array
 from sqlalchemy.dialects.postgresql.psycopg import dialect
 
@@ -42,7 +26,7 @@ _MOST_WORDS = 10
 _JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9]\d{0,99})(\.\d{1,99})?", re.ASCII)
 
 _QUEUE = Queue.__table__
-_MESSAGES = table("messages", *(column(each.name, each.type) for each in Audit.__table__.columns), schema=SCHEMA)
+_MESSAGES = sa.table("messages", *(sa.column(each.name, each.type) for each in Audit.__table__.columns), schema=SCHEMA)
 _BRIEF = (
     *("id", "status", "route", "created_at", "finished_at", "archived_at", "retries_left", "uncertain_attempts"),
     *("last_error", "message_id", "retry_of", "priority", "merged_into"),
@@ -54,26 +38,19 @@ def newest(database: Database, wanted: Filter, limit: int) -> list[Report]:
     def among(rows: FromClause, condition: ColumnElement[bool]) -> list[Report]:
         ids = select(rows.c.id).where(condition).order_by(rows.c.id.desc()).limit(limit).correlate(None)
         texts = [func.substr(_MESSAGES.c[name], 1, 1000).label(name) for name in _CUT_SHORT]
-        texts += [
-            _MESSAGES.c.idempotency_key.label("idempotency_key"),
-            cast(_MESSAGES.c.metadata, Text).label("metadata"),
-        ]
-        brief = select(*_MESSAGES.c[_BRIEF], *texts).where(_MESSAGES.c.id == any_(func.array(ids.scalar_subquery())))
-        found = brief.subquery()
+        texts += [_MESSAGES.c.idempotency_key.label("idempotency_key")]
+        texts += [cast(_MESSAGES.c.metadata, Text).label("metadata")]
+        is_chosen = _MESSAGES.c.id == sa.any_(func.array(ids.scalar_subquery()))
+        found = select(*_MESSAGES.c[_BRIEF], *texts).where(is_chosen).subquery()
         as_json = select(func.to_json(found.table_valued()).label("brief")).order_by(found.c.id.desc())
         return [with_json_parsed(row["brief"], "metadata") for row in _run(database, as_json)]
 
     if not is_indexed(wanted):
         return among(_MESSAGES, _where(_MESSAGES, wanted))
-    # The planner can't tell a frequent value from a rare one. A frequent one fills the list from the newest rows;
-    # for a rare one, OFFSET 0 keeps it to the index.
-    recent = (
-        select(_MESSAGES)
-        .where(_where(_MESSAGES, Filter(ids=wanted.ids)))
-        .order_by(_MESSAGES.c.id.desc())
-        .limit(_RECENT_ROWS)
-        .subquery()
-    )
+    # The planner can't tell a frequent value from a rare one. So look in the newest rows first, where a frequent
+    # value fills the list. If it is rare, OFFSET 0 makes the planner use the index.
+    in_range = _where(_MESSAGES, Filter(ids=wanted.ids))
+    recent = select(_MESSAGES).where(in_range).order_by(_MESSAGES.c.id.desc()).limit(_RECENT_ROWS).subquery()
     if len(found := among(recent, _where(recent, wanted))) == limit:
         return found
     by_index = select(_MESSAGES.c.id).where(_where(_MESSAGES, replace(wanted, ids=None))).offset(0).subquery()
@@ -86,12 +63,12 @@ def is_indexed(wanted: Filter) -> bool:
 
 
 def matching(database: Database, wanted: Filter, *, scheduled: bool) -> list[int]:
-    """The rows that would go next come first. `scheduled` says whether those with a later send_after count."""
+    """The ids, in the order of sending. With `scheduled`, rows whose send_after is in the future are included."""
     queue, messages = _QUEUE.c, _MESSAGES.c
     waiting = (
         select(queue.id)
         .where(_where(_QUEUE, wanted), queue.status == Status.INCOMPLETE.value)
-        .where(true() if scheduled else queue.send_after <= func.now())
+        .where(sa.true() if scheduled else queue.send_after <= func.now())
         .order_by(queue.due_at > func.now(), queue.priority.desc(), queue.due_at, queue.id)
     )
     finished = (
@@ -106,7 +83,7 @@ def matching(database: Database, wanted: Filter, *, scheduled: bool) -> list[int
 
 
 def _where(rows: FromClause, wanted: Filter) -> ColumnElement[bool]:
-    return and_(true(), *_conditions(rows, wanted))
+    return and_(sa.true(), *_conditions(rows, wanted))
 
 
 def _conditions(rows: FromClause, wanted: Filter) -> Iterator[ColumnElement[bool]]:
@@ -129,7 +106,7 @@ def _conditions(rows: FromClause, wanted: Filter) -> Iterator[ColumnElement[bool
         ids = [int(digits[1])] if (digits := re.fullmatch(r"#?([0-9]{1,18})", text)) else []
         yield or_(row.idempotency_key == text, _has_message_id(row.message_id, text), *(row.id == each for each in ids))
     if wanted.route:
-        yield literal_column(ROUTE) == wanted.route.lower()[:100]
+        yield sa.literal_column(ROUTE) == wanted.route.lower()[:100]
     if wanted.category:
         yield func.lower(func.btrim(row.category)) == func.lower(wanted.category)
     if wanted.template:
@@ -143,7 +120,7 @@ def _conditions(rows: FromClause, wanted: Filter) -> Iterator[ColumnElement[bool
     for key, value in wanted.metadata:
         # On a command line, 48213 may be the number or the text.
         forms = [json.dumps(value), value] if _JSON_SCALAR.fullmatch(value) else [json.dumps(value)]
-        objects = [literal(f"{{{json.dumps(key)}: {each}}}", Text) for each in forms]
+        objects = [sa.literal(f"{{{json.dumps(key)}: {each}}}", Text) for each in forms]
         yield or_(*(row.metadata.contains(cast(each, JSONB)) for each in objects))
 
 
@@ -155,7 +132,7 @@ def _is_for(rows: FromClause, text: str) -> ColumnElement[bool]:
 
 
 def _matches(rows: FromClause, text: str) -> ColumnElement[bool]:
-    if whole_address(text):  # which a Message-ID looks like too
+    if whole_address(text):  # a Message-ID has the same form
         return or_(_is_for(rows, text), _has_message_id(rows.c.message_id, text), rows.c.idempotency_key == text)
     in_subject = and_(*(_mentions(rows.c.subject, word) for word in text.split()[:_MOST_WORDS]))
     return or_(in_subject, _is_for(rows, text))
@@ -166,8 +143,8 @@ def _mentions(text: ColumnElement[Any], part: str) -> ColumnElement[bool]:
 
 
 def _has_message_id(message_id: ColumnElement[Any], wanted: str) -> ColumnElement[bool]:
-    """The index holds a hash, since a raw message may bring a Message-ID that is too long for one."""
-    seed, bare = literal_column("0", Text), wanted.removeprefix("<").removesuffix(">")
+    """The index holds a hash, since a raw message's Message-ID may be too long for an index entry."""
+    seed, bare = sa.literal_column("0", Text), wanted.removeprefix("<").removesuffix(">")
     hashed = func.hashtextextended(message_id, seed)
     return or_(*(and_(hashed == func.hashtextextended(each, seed), message_id == each) for each in (f"<{bare}>", bare)))
 
@@ -175,9 +152,9 @@ def _has_message_id(message_id: ColumnElement[Any], wanted: str) -> ColumnElemen
 def _time(moment: Moment) -> ColumnElement[Any]:
     if isinstance(moment, timedelta):
         return func.now() - func.make_interval(0, 0, 0, 0, 0, 0, moment.total_seconds())
-    return cast(literal(moment.isoformat(), Text), DateTime(timezone=True))
+    return cast(sa.literal(moment.isoformat(), Text), sa.DateTime(timezone=True))
 
 
-def _run(database: Database, query: Select[Any]) -> list[Found]:
+def _run(database: Database, query: sa.Select[Any]) -> list[Found]:
     compiled = query.compile(dialect=dialect(), compile_kwargs={"render_postcompile": True})  # type: ignore[no-untyped-call]
     return database.execute(str(compiled), compiled.params, slow=True)

@@ -1,4 +1,4 @@
-"""All that is stored of one row. It comes back as JSON, which has room for any time that PostgreSQL can hold."""
+"""Reading one whole row. It comes as JSON, since PostgreSQL can hold times that Python's datetime can't."""
 
 import contextlib
 import json
@@ -58,12 +58,12 @@ def bodies(database: Database, row_id: int) -> Report:
 
 
 def content(database: Database, row_id: int) -> Report | None:
-    """All that it takes to build a row's mail again."""
+    """The columns that are needed to build a row's mail again."""
     return next(iter(database.execute(_CONTENT, {"id": row_id}, slow=True)), None)
 
 
 def with_json_parsed(report: Report, *columns: str) -> Report:
-    """PostgreSQL takes JSON that Python won't, such as 1e9000. That stays text."""
+    """PostgreSQL accepts some JSON that Python can't parse, such as 1e9000. Such a value stays text."""
     for name in columns:
         with contextlib.suppress(ValueError, RecursionError):
             report[name] = report[name] and json.loads(report[name])

@@ -1,4 +1,4 @@
-"""One row's story, for `show` and for its page."""
+"""One mail's story: what has happened to it, and why it is waiting. For `show` and for the mail's page."""
 
 import contextlib
 import json
@@ -22,7 +22,7 @@ _TRIES = {
     "sent": "Accepted by {}",
     "deferred": "Deferred by {}",
     "rejected": "Refused by {}",
-    "uncertain": "Handed to {}, which may or may not have taken it",
+    "uncertain": "Sent to {}, which may or may not have accepted it",
 }
 _ENDINGS = {
     "partial": "Ended: only some of its recipients got it",
@@ -59,7 +59,7 @@ def add_feedback(database: Database, rows: list[Report]) -> None:
 
 
 def facts(row: Report) -> list[tuple[str, object]]:
-    """The columns that have a value, and none that may hold a secret."""
+    """The columns that have a value, except those that may hold a secret."""
     found = [("id", row["id"]), ("status", row["status"])]
     found.append(("retries_left", row["retries_left"]) if row["waiting"] else ("refused", row["refused"]))
     found += [(name, row[name]) for name in _TEXTS]
@@ -69,7 +69,7 @@ def facts(row: Report) -> list[tuple[str, object]]:
     return [(name, value) for name, value in found if value]
 
 
-def standings(row: Report) -> list[tuple[str, str, str | None]]:
+def recipient_results(row: Report) -> list[tuple[str, str, str | None]]:
     return [
         (address, f"{each['status']}, may have it" if each.get("may_have_it") else each["status"], each.get("reply"))
         for address, each in row["recipient_status"].items()
@@ -77,45 +77,39 @@ def standings(row: Report) -> list[tuple[str, str, str | None]]:
 
 
 def _events(row: Report) -> Iterator[Report]:
-    """Each has a time, a kind, its words, and the other rows that the words end in."""
-
-    def event(at: str | None, kind: str, text: str, detail: Any = None, rows: list[int] | None = None) -> Report:
-        return {
-            "at": at,
-            "when": moment(at),
-            "kind": kind,
-            "text": f"{text}: {detail}" if detail else text,
-            "rows": rows or [],
-        }
-
     if merged := row["merged_rows"]:
-        which = "of them, the first are" if row["merged_count"] > len(merged) else "they are"
-        yield event(
-            row["created_at"], "queued", f"Queued as a digest of {row['merged_count']:,} rows; {which}", None, merged
-        )
+        which = "the first of them are" if row["merged_count"] > len(merged) else "they are"
+        text = f"Queued as a digest of {row['merged_count']:,} rows; {which}"
+        yield _event(row["created_at"], "queued", text, rows=merged)
     elif row["retry_of"]:
-        yield event(row["created_at"], "queued", "Queued as a retry of row", None, [row["retry_of"]])
+        yield _event(row["created_at"], "queued", "Queued as a retry of mail", rows=[row["retry_of"]])
     else:
-        yield event(row["created_at"], "queued", "Queued")
+        yield _event(row["created_at"], "queued", "Queued")
     tries = [each for each in row["attempts"] if isinstance(each, dict)]
     for each in tries:
         words = _TRIES.get(str(each.get("outcome")), "Tried with {}").format(each.get("relay"))
-        yield event(each.get("at"), str(each.get("outcome")), words, each.get("reply"))
+        yield _event(each.get("at"), str(each.get("outcome")), words, each.get("reply"))
     if row["merged_into"]:
-        yield event(row["finished_at"], "merged", "Merged into a digest, which is row", None, [row["merged_into"]])
+        yield _event(row["finished_at"], "merged", "Merged into a digest, which is mail", rows=[row["merged_into"]])
     elif ending := _ENDINGS.get(row["status"]):
-        is_told = row["status"] == "cancelled" or (tries and tries[-1].get("reply") == row["last_error"])
-        yield event(row["finished_at"], row["status"], ending, None if is_told else row["last_error"])
+        adds_nothing = row["status"] == "cancelled" or (tries and tries[-1].get("reply") == row["last_error"])
+        yield _event(row["finished_at"], row["status"], ending, None if adds_nothing else row["last_error"])
     elif row["status"] == "done" and not tries:
-        yield event(row["finished_at"], "done", "Marked as done, with no try on record")
+        yield _event(row["finished_at"], "done", "Marked as done, though no try was recorded")
     for each in row["feedback"]:
-        yield event(each["created_at"], each["kind"], feedback_in_words(each))
+        yield _event(each["created_at"], each["kind"], feedback_in_words(each))
     if row["retried_as"]:
-        yield event(None, "queued", "Queued again as row", None, [row["retried_as"]])
+        yield _event(None, "queued", "Queued again as mail", rows=[row["retried_as"]])
     if row["purged_at"]:
-        yield event(row["purged_at"], "purged", "Its content was removed")
+        yield _event(row["purged_at"], "purged", "Its content was removed")
     if row["waiting"]:
-        yield event(None, "waiting", "Waiting", row["waiting"]["reason"])
+        yield _event(None, "waiting", "Waiting", row["waiting"]["reason"])
+
+
+def _event(at: str | None, kind: str, text: str, detail: Any = None, rows: list[int] | None = None) -> Report:
+    """`rows` are the ids of related mails, which are shown after the text."""
+    text = f"{text}: {detail}" if detail else text
+    return {"at": at, "when": moment(at), "kind": kind, "text": text, "rows": rows or []}
 
 
 def _covers(hold: Report, waiting: Report, addresses: list[str]) -> bool:
@@ -128,16 +122,16 @@ def _why(row: Report, holdups: Report) -> str:
     state = row["waiting"]
     until = moment(state["until"])
     if state["claimed"] and not state["lease_ends_at"]:
-        return "the daemon that claimed it has gone; the next one to run takes it over"
+        return "the daemon that was sending it has stopped; the next one to run will continue"
     if state["handed_over"]:
-        return "handed over, and the relay has yet to answer"
+        return "the relay has the whole mail, and has not answered yet"
     if state["claimed"]:
         return "a daemon is sending it now"
     if state["overdue"] or not row["retries_left"]:
-        return "it is out of time or tries, and the janitor will end it"
+        return "it has no time or no tries left, and will soon be given up"
     reasons = list(holdups_in_words(row["route"], holdups).values())
     if state["collecting"] and not state["due"]:
-        own = f"it waits for a digest, which goes when its first row is due, and by {until}"
+        own = f"it waits for a digest, which goes when its first mail is due, and no later than {until}"
     elif state["scheduled"]:
         own = f"scheduled by send_after, until {until}"
     elif not state["due"]:

@@ -20,7 +20,7 @@ def span(seconds: float) -> str:
 
 
 def holdups_in_words(route: str, holdups: Report) -> dict[str, str]:
-    """By kind, the most decisive first."""
+    """A sentence for each kind of delay, the most important first."""
     words = {}
     if since := holdups["paused_since"]:
         words["paused"] = f"the route {route} is paused since {moment(since)}"

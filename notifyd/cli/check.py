@@ -1,4 +1,4 @@
-"""check: everything that must work for mail to flow, without sending any."""
+"""check: tests everything that sending needs, without sending mail."""
 
 import contextlib
 from collections.abc import Iterator
@@ -22,8 +22,8 @@ from notifyd.store.database import Database, DatabaseError
 from notifyd.transports.smtp.dialer import Dialer, RelayUnavailable
 
 _SECURITY = {True: "encrypted with TLS", False: "not encrypted", None: "by a local socket"}
-_MEND_THE_SEQUENCE = "SELECT setval(pg_get_serial_sequence('notifyd.queue', 'id'), max(id)) FROM notifyd.messages;"
-_MEND_THE_IDS = "UPDATE notifyd.queue SET id = DEFAULT WHERE claim IS NULL AND id IN (SELECT id FROM notifyd.audit);"
+_FIX_SEQUENCE = "SELECT setval(pg_get_serial_sequence('notifyd.queue', 'id'), max(id)) FROM notifyd.messages;"
+_FIX_IDS = "UPDATE notifyd.queue SET id = DEFAULT WHERE claim IS NULL AND id IN (SELECT id FROM notifyd.audit);"
 
 
 class Finding(NamedTuple):
@@ -56,16 +56,13 @@ def _findings(config: Path | None) -> Iterator[Finding]:
     yield Finding("settings", True, str(settings_path(config)))
     for dkim in settings.dkim:
         key = dkim.key()
-        yield Finding(
-            f"dkim {key.selector}._domainkey.{key.domain}",
-            True,
-            f"WARNING: {weak}" if (weak := key.weakness()) else key.algorithm,
-        )
+        detail = f"WARNING: {weakness}" if (weakness := key.weakness()) else key.algorithm
+        yield Finding(f"dkim {key.selector}._domainkey.{key.domain}", True, detail)
     yield from _template_findings(settings)
     database = Database(settings.database.url, timeout=10)
     yield from _database_findings(settings, database)
     refusing: dict[str, str] = {}
-    with contextlib.suppress(DatabaseError):  # which has been reported
+    with contextlib.suppress(DatabaseError):  # reported above
         holdups = Holdups(database, settings)
         refusing = dict(_refusing_relays(settings, database, holdups))
         yield from _route_findings(settings, database, holdups)
@@ -92,9 +89,8 @@ def _template_findings(settings: Settings) -> Iterator[Finding]:
 def _database_findings(settings: Settings, database: Database) -> Iterator[Finding]:
     name, fix = "database", "check database.url, and that PostgreSQL is running"
     try:
-        yield Finding(
-            name, True, f"PostgreSQL {schema.server_version(database)}, {_SECURITY[schema.is_encrypted(database)]}"
-        )
+        version, security = schema.server_version(database), _SECURITY[schema.is_encrypted(database)]
+        yield Finding(name, True, f"PostgreSQL {version}, {security}")
         name, fix = "schema", "check the role's GRANTs"
         schema.require_current_schema(database)
         yield Finding(name, *_privileges(settings, database))
@@ -121,7 +117,7 @@ def _privileges(settings: Settings, database: Database) -> tuple[bool, str]:
 def _row_findings(database: Database) -> Iterator[Finding]:
     if (twice := schema.ids_used_twice(database)) or schema.sequence_is_behind(database):
         cause = f"{twice} rows have the id of an archived row" if twice else "the sequence is behind the ids in use"
-        yield Finding("ids", False, f"{cause}. As the schema's owner, run: {_MEND_THE_SEQUENCE} {_MEND_THE_IDS}")
+        yield Finding("ids", False, f"{cause}. As the schema's owner, run: {_FIX_SEQUENCE} {_FIX_IDS}")
     for refusal in refusals.current(database):
         others = f" ({refusal['in_all']} rows are refused in all)" if refusal["in_all"] > 1 else ""
         yield Finding(f"row {refusal['id']}", False, refusal_in_words(refusal) + others)
@@ -132,7 +128,7 @@ def _route_findings(settings: Settings, database: Database, holdups: Holdups) ->
     for name in dict.fromkeys([*settings.all_routes, *with_rows]):
         found: Report = holdups.of(name) | {"relays_down": []}  # each relay has a finding of its own
         if words := holdups_in_words(name, found):
-            # Settings are checked before the daemon is restarted with them.
+            # A route that is new in the settings is fine: people run `check` before they restart the daemon.
             is_served = found["has_daemon"] or name in settings.all_routes
             yield Finding(f"route {name}", is_served and not found["holds"], "; ".join(words.values()))
 
@@ -144,12 +140,12 @@ def _wakeups(settings: Settings, database: Database) -> tuple[bool, str]:
     if not wanted:
         return True, f"off; mail goes every {span(settings.processor.interval)}"
     if not wakeups.wakeups_arrive(database, settings.database.listen_url or settings.database.url):
-        return False, "LISTEN hears nothing; behind a pooler, set database.listen_url to PostgreSQL itself"
+        return False, "LISTEN receives nothing; behind a pooler, set database.listen_url to PostgreSQL itself"
     return True, "an insert wakes the daemon"
 
 
 def _refusing_relays(settings: Settings, database: Database, holdups: Holdups) -> Iterator[tuple[str, str]]:
-    """Only mail can show this. A relay that still takes some addresses is not down, but the rows tell."""
+    """A login can't show that a relay refuses mail. An outage does, or the latest tries if it refuses only some."""
     outages = {each["relay"]: each for each in holdups.outages if each["refuses_mail"]}
     for name, route in settings.all_routes.items():
         for relay in route.relays:

@@ -1,16 +1,17 @@
-"""What the commands share: options, exit codes, and the way in to the database."""
+"""What the commands share: options, exit codes, and opening the database."""
 
 import contextlib
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from notifyd.config.loading import load_common_settings
 from notifyd.config.settings import CommonSettings
 from notifyd.config.values import parse_duration, parse_route
-from notifyd.model.addresses import AddressError, parse_one
+from notifyd.model.addresses import parse_one
 from notifyd.model.text import printable
 from notifyd.runtime.log import silence_logging
 from notifyd.store.database import Database
@@ -26,11 +27,16 @@ class Failure(Exception):
     """Ends the command with this one line, and exit code 1."""
 
 
-def duration(text: str) -> float:
-    try:
-        return parse_duration(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
+def _as_parser(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Typer would drop the message of a ValueError."""
+
+    def parser(text: str) -> Any:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise typer.BadParameter(printable(str(error))) from None
+
+    return parser
 
 
 def row_id(text: str) -> int:
@@ -39,21 +45,11 @@ def row_id(text: str) -> int:
     return int(text)
 
 
-def route_name(text: str) -> str:
-    try:
-        return parse_route(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None
+duration = _as_parser(parse_duration)
+route_name = _as_parser(parse_route)
+_address = _as_parser(lambda text: parse_one(text).address)
 
-
-def one_address(text: str) -> str:
-    try:
-        return parse_one(text).address
-    except (AddressError, UnicodeError) as error:
-        raise typer.BadParameter(printable(str(error))) from None
-
-
-AddressArgument = Annotated[str, typer.Argument(parser=one_address, metavar="ADDRESS", help="One address.")]
+AddressArgument = Annotated[str, typer.Argument(parser=_address, metavar="ADDRESS", help="One address.")]
 ConfigOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", readable=False, help="Settings. Else $NOTIFYD_CONFIG, else /etc/notifyd/config.toml."),

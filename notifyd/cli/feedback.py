@@ -37,13 +37,13 @@ def feedback(
 ) -> None:
     """Record the bounce or complaint on standard input.
 
-    Exits 75 when the database is away, so that a mail server tries again. A mail that matches nothing is no error.
+    Exits 75 when the database is down, so that a mail server tries again. A mail that matches nothing is not an error.
     """
     from notifyd.feedback.bounces import MAX_BYTES, read_reports
-    from notifyd.feedback.intake import take_in
+    from notifyd.feedback.intake import record_reports
 
     mail = sys.stdin.buffer.read(MAX_BYTES)
-    while sys.stdin.buffer.read(MAX_BYTES):  # a mail server may take a closed pipe for a failure
+    while sys.stdin.buffer.read(MAX_BYTES):  # a mail server may treat a closed pipe as a failure
         pass
     if dry_run:
         results = [{name: getattr(report, name) for name in _PRINTED} for report in read_reports(mail)]
@@ -52,7 +52,7 @@ def feedback(
         configure_logging(settings.log)
         try:
             require_current_schema(database := Database(settings.database.url, timeout=10))
-            matched = take_in(database, mail)
+            matched = record_reports(database, mail)
         except (DatabaseError, SchemaError) as error:
             complain(str(error))
             raise typer.Exit(TRY_LATER) from None
@@ -62,7 +62,7 @@ def feedback(
     elif dry_run and results:
         output.table([each.values() for each in results], header=_PRINTED)
     elif dry_run:
-        output.line("This is no bounce or complaint.")
+        output.line("This is not a bounce or a complaint.")
 
 
 def list_suppressions(
@@ -110,7 +110,7 @@ def add(
 def remove(
     address: AddressArgument, category: CategoryOption = None, reason: ReasonOption = None, config: ConfigOption = None
 ) -> None:
-    """Lift an address's suppressions. Rows that were suppressed stay so, until `retry`."""
+    """Remove an address's suppressions. Rows that were suppressed stay so, until `retry`."""
     _, database = open_database(config)
     if not (removed := suppressions.remove(database, address, category=category, reason=reason)):
         raise Failure(f"no such suppression for {address}")

@@ -1,31 +1,15 @@
 """The options that choose rows, which `list`, `retry` and `cancel` share."""
 
-import contextlib
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from notifyd.admin.filters import Filter, parse_moment, parse_pair
+from notifyd.admin.filters import BadField, Filter, parse_filter
 from notifyd.model.rows import Status
-
-
-def takes_filter(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command these options, in place of its parameter `wanted`, which gets the Filter."""
-    shared = inspect.signature(_filter).parameters
-
-    @functools.wraps(command)
-    def with_options(**options: Any) -> None:
-        command(wanted=_filter(**{name: options.pop(name) for name in shared}), **options)
-
-    own = [each for name, each in inspect.signature(command).parameters.items() if name != "wanted"]
-    parameters = [each.replace(kind=inspect.Parameter.KEYWORD_ONLY) for each in (*shared.values(), *own)]
-    with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    with_options.__annotations__ = {each.name: each.annotation for each in parameters}
-    return with_options
 
 
 def _text(text: str) -> str:
@@ -38,68 +22,45 @@ def trimmed(text: str) -> str:
     return _text(text).strip()
 
 
-@contextlib.contextmanager
-def _reading(option: str) -> Iterator[None]:
+def _option(metavar: str, help: str, *names: str, parser: Callable[[str], str] | None = trimmed) -> Any:
+    return Annotated[str | None, typer.Option(*names, parser=parser, metavar=metavar, help=help)]
+
+
+_STATUS = typer.Option(case_sensitive=False, metavar="STATUS", help=f"May be repeated: {', '.join(Status)}.")
+_METADATA = typer.Option(metavar="KEY=VALUE", help="With this in its metadata. May be repeated.")
+_OPTIONS = {
+    "status": Annotated[list[Status] | None, _STATUS],
+    "recipient": _option("ADDRESS", "In To, Cc or Bcc: a whole address, or a part such as @example.com."),
+    "since": _option("WHEN", "Finished (else created) since: 2h (ago), 2026-12-24, '2026-12-24 14:30'.", parser=None),
+    "until": _option("WHEN", "The same, but before. A date includes that day.", parser=None),
+    "route": _option("NAME", "On this route."),
+    "category": _option("NAME", "In this category."),
+    "template": _option("NAME", "From this template."),
+    "key": _option("KEY", "With this idempotency_key.", "--key", parser=_text),
+    "message_id": _option("ID", "With this Message-ID, with or without <>."),
+    "subject": _option("TEXT", "With this text in the subject."),
+    "metadata": Annotated[list[str] | None, _METADATA],
+}
+
+
+def takes_filter(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds these options to a command. It receives them as one Filter, in its parameter `wanted`."""
+
+    @functools.wraps(command)
+    def with_options(**options: Any) -> None:
+        command(wanted=_filter(**{name: options.pop(name) for name in _OPTIONS}), **options)
+
+    # Typer reads a command's options from its signature.
+    kind, own = inspect.Parameter.KEYWORD_ONLY, inspect.signature(command).parameters
+    parameters = [inspect.Parameter(name, kind, default=None, annotation=each) for name, each in _OPTIONS.items()]
+    parameters += [each.replace(kind=kind) for name, each in own.items() if name != "wanted"]
+    with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    with_options.__annotations__ = {each.name: each.annotation for each in parameters}
+    return with_options
+
+
+def _filter(status: list[Status] | None, metadata: list[str] | None, **texts: str | None) -> Filter:
     try:
-        yield
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint=option) from None
-
-
-def _filter(
-    status: Annotated[
-        list[Status] | None,
-        typer.Option(case_sensitive=False, metavar="STATUS", help=f"May be repeated: {', '.join(Status)}."),
-    ] = None,
-    recipient: Annotated[
-        str | None,
-        typer.Option(
-            parser=trimmed,
-            metavar="ADDRESS",
-            help="In To, Cc or Bcc: a whole address, or a part such as @example.com.",
-        ),
-    ] = None,
-    since: Annotated[
-        str | None,
-        typer.Option(
-            metavar="WHEN", help="Finished, or else created, since: 2h (ago), 2026-12-24, '2026-12-24 14:30'."
-        ),
-    ] = None,
-    until: Annotated[
-        str | None, typer.Option(metavar="WHEN", help="The same, but before. A date includes that day.")
-    ] = None,
-    route: Annotated[str | None, typer.Option(parser=trimmed, metavar="NAME", help="On this route.")] = None,
-    category: Annotated[str | None, typer.Option(parser=trimmed, metavar="NAME", help="In this category.")] = None,
-    template: Annotated[str | None, typer.Option(parser=trimmed, metavar="NAME", help="From this template.")] = None,
-    key: Annotated[
-        str | None, typer.Option("--key", parser=_text, metavar="KEY", help="With this idempotency_key.")
-    ] = None,
-    message_id: Annotated[
-        str | None, typer.Option(parser=trimmed, metavar="ID", help="With this Message-ID, with or without <>.")
-    ] = None,
-    subject: Annotated[
-        str | None, typer.Option(parser=trimmed, metavar="TEXT", help="With this text in the subject.")
-    ] = None,
-    metadata: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="With this in its metadata. May be repeated.")
-    ] = None,
-) -> Filter:
-    with _reading("--since"):
-        start = parse_moment(since)
-    with _reading("--until"):
-        end = parse_moment(until, days_later=1)
-    with _reading("--metadata"):
-        pairs = tuple(parse_pair(_text(each)) for each in metadata or ())
-    return Filter(
-        statuses=tuple(status or ()),
-        recipient=recipient,
-        since=start,
-        until=end,
-        route=route,
-        category=category,
-        template=template,
-        key=key,
-        message_id=message_id,
-        subject=subject,
-        metadata=pairs,
-    )
+        return parse_filter(statuses=tuple(status or ()), metadata=map(_text, metadata or ()), **texts)
+    except BadField as error:
+        raise typer.BadParameter(error.problem, param_hint=f"--{error.name}") from None

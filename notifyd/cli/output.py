@@ -73,7 +73,7 @@ def cut(text: str, width: int) -> str:
 
 
 def _wrapped(text: str, indent: int, width: int) -> str:
-    """Only at spaces, since a word may be an id to search for. A word that is too long starts further left."""
+    """Breaks only at spaces, so that an id stays whole. A word that is too long starts further left."""
     if text and width - indent < _NARROWEST_COLUMN and indent + len(text) > width:
         return "\n    " + _wrapped(text, 4, max(width, 4 + _NARROWEST_COLUMN))
     first, *rest = textwrap.wrap(text, max(1, width - indent), break_long_words=False, break_on_hyphens=False) or [""]
@@ -92,6 +92,6 @@ def _write(text: str | bytes) -> None:
         sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace") if isinstance(text, str) else text)
         sys.stdout.buffer.flush()
     except OSError as error:
-        # Else Python tries again on the way out, and prints a traceback.
+        # Otherwise Python flushes again at exit, and prints a traceback.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise Failure(f"can't write the output: {error.strerror}") from None

@@ -28,11 +28,22 @@ from notifyd.model.rows import Status
 from notifyd.store import routes, suppressions, wakeups
 from notifyd.store.database import Database
 
-# Resending an uncertain or a cancelled mail is a decision, so a filter must name those.
+# Uncertain and cancelled mail is sent again only if the operator asks for it with --status.
 _RETRIED_BY_DEFAULT = (Status.INCOMPLETE, Status.PARTIAL, Status.REJECTED, Status.EXPIRED)
 _IN_A_TOTAL = {"due": "due now", "queued": "queued again", "cancelled": "cancelled", "refused": "refused"}
+_ERASE_RESULTS = {
+    "cancelled": "Waiting mail, cancelled and erased",
+    "erased": "Finished mail, erased",
+    "goes_to_others": "Waiting mail that still goes to its other recipients, and so keeps its content",
+    "unlinked": "Other people's mail, with the address taken out of sender, reply_to or return_path",
+    "busy": "NOT erased, because it is locked or being sent",
+}
+_IDS_SHOWN = 20
 
 Ids = Annotated[list[int] | None, typer.Argument(parser=row_id, metavar="ID", hidden=True)]
+RouteOption = Annotated[
+    str | None, typer.Option(parser=route_name, metavar="NAME", help="Only this route. [smtp] is called default.")
+]
 
 
 @takes_filter
@@ -47,7 +58,7 @@ def retry(
 
     Give ids, or a filter.
     A finished row is copied to a new one, for the recipients who did not get it. No row is copied twice.
-    A filter passes over rows that are scheduled for later. Unless it has --status, it takes those that are
+    A filter skips rows that are scheduled for later. Unless it has --status, it takes those that are
     incomplete, partial, rejected or expired.
     """
     _require_ids_or_filter(ids, wanted)
@@ -67,7 +78,7 @@ def cancel(
     config: ConfigOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Stop rows from being sent, the next to go first.
+    """Stop rows from being sent, starting with those that would be sent next.
 
     Give ids, or a filter. Exits 1 if it comes too late for a row that is named by id,
     or if a locked row could not be cancelled.
@@ -105,20 +116,11 @@ def _report(results: list[Result], *, json: bool, dry_run: bool, by_id: bool) ->
             complain(f"row {each.id}: {each.detail}")
         output.lines(f"row {each.id}: {each.detail}" for each in results if each not in failed)
         if len(results) > 1 or not by_id:
-            output.line(_total(results) + (" Nothing was changed: this is a dry run." if dry_run else ""))
+            counts = Counter[str](each.result for each in results)
+            total = ", ".join(f"{counts[result]} {words}" for result, words in _IN_A_TOTAL.items() if result in counts)
+            output.line(f"Total: {total}." + (" Nothing was changed: this is a dry run." if dry_run else ""))
     if failed:
         raise typer.Exit(FAILED)
-
-
-def _total(results: list[Result]) -> str:
-    counts = Counter[str](each.result for each in results)
-    parts = [f"{counts[result]} {words}" for result, words in _IN_A_TOTAL.items() if result in counts]
-    return f"Total: {', '.join(parts)}."
-
-
-RouteOption = Annotated[
-    str | None, typer.Option(parser=route_name, metavar="NAME", help="Only this route. [smtp] is called default.")
-]
 
 
 def pause(route: RouteOption = None, config: ConfigOption = None) -> None:
@@ -152,16 +154,6 @@ def resume(route: RouteOption = None, config: ConfigOption = None) -> None:
         output.line("Nothing was paused.")
 
 
-_RESULTS = {
-    "cancelled": "Waiting mail, cancelled and erased",
-    "erased": "Finished mail, erased",
-    "goes_to_others": "Waiting mail that still goes to its other recipients, and so keeps its content",
-    "unlinked": "Other people's mail, with the address taken out of sender, reply_to or return_path",
-    "busy": "NOT erased, being locked or in a relay's hands",
-}
-_IDS_SHOWN = 20
-
-
 def erase(
     address: AddressArgument, dry_run: DryRunOption = False, config: ConfigOption = None, json: JsonOption = False
 ) -> None:
@@ -170,18 +162,18 @@ def erase(
 
     settings, database = open_database(config)
     results = Eraser(database, address, max_age=settings.retry.max_age, dry_run=dry_run).erase()
-    ids = {kind: [row_id for row_id, result in results.items() if result == kind] for kind in _RESULTS}
+    ids = {kind: [row_id for row_id, result in results.items() if result == kind] for kind in _ERASE_RESULTS}
     kept = suppressions.of_any(database, [address])
     if json:
         output.as_json(ids | {"suppressions": kept, "dry_run": dry_run})
     else:
-        output.lines(f"{_RESULTS[kind]}: {_listed(rows)}." for kind, rows in ids.items() if rows)
+        output.lines(f"{_ERASE_RESULTS[kind]}: {_listed(rows)}." for kind, rows in ids.items() if rows)
         if not results:
             output.line(f"No row names {address}.")
         output.lines(
             f"A suppression stays, since an opt-out must be honoured: {suppression_in_words(each)}." for each in kept
         )
-        output.line("Nothing was changed: this is a dry run." if dry_run else "Logs and backups are beyond its reach.")
+        output.line("Nothing was changed: this is a dry run." if dry_run else "Logs and backups were not changed.")
     if ids["busy"]:
         complain("some rows are not erased yet: run this again")
         raise typer.Exit(FAILED)

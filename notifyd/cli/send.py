@@ -16,7 +16,7 @@ from notifyd.cli import output
 from notifyd.cli.common import ConfigOption, Failure, JsonOption, duration, open_database, route_name
 from notifyd.client.producer import enqueue
 from notifyd.config.settings import DEFAULT_MAX_SIZE, CommonSettings
-from notifyd.mail.content import Attachment, InvalidMail
+from notifyd.mail.content import Attachment
 from notifyd.model.rows import Status
 from notifyd.store.database import SLOW_STATEMENT_TIMEOUT, Database
 
@@ -38,7 +38,9 @@ def send(
     data: Annotated[str | None, typer.Option(metavar="JSON|FILE", help="The template's variables.")] = None,
     locale: Annotated[str | None, typer.Option(metavar="L", help="The template's language.")] = None,
     digest_key: Annotated[str | None, typer.Option(metavar="KEY", help="Merge it with others that wait.")] = None,
-    category: Annotated[str | None, typer.Option(metavar="NAME", help="A kind of mail that can be refused.")] = None,
+    category: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A kind of mail that people can opt out of.")
+    ] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the outcome, and exit 1 unless it is done.")] = False,
     timeout: Annotated[
         float | None,
@@ -57,25 +59,22 @@ def send(
     if size > max_size:
         raise Failure(f"the attachments come to {size:,} bytes in base64, and mail.max_size is {max_size:,}")
     text = _read_body(max_size) if body is None and not template else body
-    try:
-        with database.connection(SLOW_STATEMENT_TIMEOUT) as connection:
-            row_id = enqueue(
-                connection,
-                recipient=to,
-                subject=subject,
-                route=route,
-                return_path=return_path,
-                template=template,
-                data=variables,
-                locale=locale,
-                digest_key=digest_key,
-                category=category,
-                body_text=None if html else text,
-                body_html=text if html else None,
-                attachments=[Attachment(path.name, path.read_bytes()) for path in files] or None,
-            )
-    except InvalidMail as error:
-        raise Failure(str(error)) from None
+    with database.connection(SLOW_STATEMENT_TIMEOUT) as connection:
+        row_id = enqueue(
+            connection,
+            recipient=to,
+            subject=subject,
+            route=route,
+            return_path=return_path,
+            template=template,
+            data=variables,
+            locale=locale,
+            digest_key=digest_key,
+            category=category,
+            body_text=None if html else text,
+            body_html=text if html else None,
+            attachments=[Attachment(path.name, path.read_bytes()) for path in files] or None,
+        )
 
     if not json:
         output.line(f"Queued as row {row_id}.")

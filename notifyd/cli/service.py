@@ -39,7 +39,7 @@ def migrate(
 
     silence_logging()
     settings = load_common_settings(config, database_url=_url(database))
-    # With --database there may be no settings, and the default must not undo what they chose.
+    # With --database there may be no settings, and the default must not overwrite an earlier choice.
     is_chosen = database is None or "wake_on_insert" in settings.processor.model_fields_set
     wanted = settings.processor.wake_on_insert if is_chosen else None
     try:
@@ -54,7 +54,7 @@ def run(
     once: Annotated[bool, typer.Option("--once", help="Run the processor and the janitor once, and exit.")] = False,
 ) -> None:
     """Run the daemon, until SIGTERM or SIGINT. SIGHUP reads the settings again."""
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon is there to obey it
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the daemon installs its own handler
     from notifyd.daemon.main import Daemon, ThreadDied
 
     configure_logging(LogSettings())
@@ -94,14 +94,10 @@ def web(config: ConfigOption = None) -> None:
 
 def demo(config: Annotated[str | None, typer.Option(hidden=True)] = None) -> None:
     """See it work, on a throwaway PostgreSQL and inbox."""
-    from notifyd.demo.postgres import DemoError
     from notifyd.demo.tour import tour
 
     silence_logging()
-    try:
-        tour(output.block, output.table)
-    except DemoError as error:
-        raise Failure(str(error)) from None
+    tour(output.block, output.table)
 
 
 def dev(
@@ -114,11 +110,7 @@ def dev(
 ) -> None:
     """Show each mail that is queued, and send none. For development."""
     from notifyd.demo.dev import develop
-    from notifyd.demo.postgres import DemoError
     from notifyd.demo.process import EXAMPLE_TEMPLATES
 
     silence_logging()
-    try:
-        develop(_url(database), templates or EXAMPLE_TEMPLATES, output.block)
-    except DemoError as error:
-        raise Failure(str(error)) from None
+    develop(_url(database), templates or EXAMPLE_TEMPLATES, output.block)

@@ -10,7 +10,7 @@ import typer
 
 from notifyd.admin import stored_rows
 from notifyd.admin.reports import Report
-from notifyd.admin.story import facts, standings, story
+from notifyd.admin.story import facts, recipient_results, story
 from notifyd.admin.wording import suppression_in_words
 from notifyd.cli import output
 from notifyd.cli.common import ConfigOption, Failure, JsonOption, open_database, row_id
@@ -26,7 +26,7 @@ def show(
     config: ConfigOption = None,
     json: JsonOption = False,
 ) -> None:
-    """One row's story: every try, what came back, and why it is waiting."""
+    """One row's story: every try, any bounce or complaint, and why it is waiting."""
     settings, database = open_database(config)
     if not (row := story(database, settings, id)):
         raise Failure(f"no row has the id {id}")
@@ -65,7 +65,7 @@ def _print_story(row: Report) -> None:
     output.line()
     events = [[each["when"], f"{each['text']} {', '.join(map(str, each['rows']))}"] for each in row["events"]]
     output.table(events, header=["when", "what happened"])
-    if people := standings(row):
+    if people := recipient_results(row):
         output.line()
         output.table(people, header=["address", "status", "reply"])
     if row["suppressions"]:

@@ -63,7 +63,7 @@ def list_rows(
     if not rows:
         output.line("No rows match.")
     elif (width := output.terminal_width()) and width < _WIDE:
-        header = ["id", "status", "created", "recipient", "trouble, or subject"]
+        header = ["id", "status", "created", "recipient", "problem, or subject"]
         output.table(map(_narrow_cells, rows), header, one_line_each=True)
     else:
         header = ["id", "status", "created", "recipient", "subject", "last error"]
@@ -74,11 +74,12 @@ def list_rows(
 
 def _cells(row: reports.Report) -> list[object]:
     texts = [excerpt(row[name] or "", _TEXT_WIDTH) for name in ("recipient", "subject")]
-    return [row["id"], row["status"], moment(row["created_at"]), *texts, excerpt(_trouble(row) or "", 200)]
+    problems = "; ".join(filter(None, [*map(feedback_in_words, row["feedback"]), row["last_error"]]))
+    return [row["id"], row["status"], moment(row["created_at"]), *texts, excerpt(problems, 200)]
 
 
 def _narrow_cells(row: reports.Report) -> list[object]:
-    """With no year, and no names."""
+    """For a narrow terminal: the time has no year, and the recipients have no names."""
     try:
         first, *others = recipients(Content(row["recipient"])).addresses()
         who = f"{first} +{len(others)}" if others else first
@@ -87,10 +88,6 @@ def _narrow_cells(row: reports.Report) -> list[object]:
     came_back = "; ".join(f"{each['kind']} {each['status'] or ''}".strip() for each in row["feedback"])
     said = came_back or row["last_error"] or row["subject"] or row["template"] or ""
     return [row["id"], row["status"], moment(row["created_at"])[5:16], excerpt(who, 36), excerpt(said)]
-
-
-def _trouble(row: reports.Report) -> str | None:
-    return "; ".join(filter(None, [*map(feedback_in_words, row["feedback"]), row["last_error"]]))
 
 
 def _print_status(report: reports.Report) -> None:
@@ -118,7 +115,8 @@ def _print_status(report: reports.Report) -> None:
         )
     if report["errors"]:
         output.line()
-        output.table([[each["count"], each["error"]] for each in report["errors"]], header=["rows", "commonest errors"])
+        errors = [[each["count"], each["error"]] for each in report["errors"]]
+        output.table(errors, header=["rows", "most common errors"])
 
 
 def _age(figures: reports.Report) -> str:

@@ -9,7 +9,7 @@ from notifyd.cli import output
 from notifyd.cli.common import FAILED, ConfigOption, Failure, JsonOption
 from notifyd.config.loading import SettingsError, load_template_settings, settings_path
 from notifyd.config.settings import TemplateSettings
-from notifyd.mail.content import RenderingFailed, is_a_name
+from notifyd.mail.content import is_template_name
 
 if TYPE_CHECKING:
     from notifyd.templates.rendering import Templates
@@ -52,12 +52,9 @@ def preview(
 
     templates = _templates(folder, config)
     example = templates.folder.path / name / rendering.EXAMPLE
-    try:
-        mail = rendering.preview(
-            templates, name, data or (example if is_a_name(name) and example.is_file() else None), locale
-        )
-    except RenderingFailed as error:
-        raise Failure(str(error)) from None
+    if not data and is_template_name(name) and example.is_file():
+        data = example
+    mail = rendering.preview(templates, name, data, locale)
     if json:
         output.as_json(mail)
     elif not html:

@@ -1,19 +1,19 @@
 """Running statements on whatever connection the application has. It never commits.
 
-A connection is known by the names of its classes, so that no library is imported unless the application passed it.
+A connection is recognised by its class names, so that only the library which the application uses is imported.
 """
 
 import re
 from collections.abc import Awaitable, Callable, Generator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 Result = TypeVar("Result")
 Runner = TypeVar("Runner")
 Rows = Sequence[Sequence[Any]]
 Statement = tuple[str, Sequence[Any]]
-"""SQL and its values. $1, $2 and so on come once each, and in order."""
+"""SQL and its values. The placeholders $1, $2 and so on must each appear once, in order."""
 Steps = Generator[Statement, Rows, Result]
-"""Yields statements, and is sent each one's rows. So the same steps serve sync and async connections."""
+"""Yields statements, and receives each one's rows. So the same code serves sync and async connections."""
 
 _PLACEHOLDER = re.compile(r"\$(\d+)")
 
@@ -25,8 +25,7 @@ def run(connection: Any, steps: Steps[Result]) -> Result:
         while True:
             statement = steps.send(execute(connection, *statement))
     except StopIteration as end:
-        result: Result = end.value
-        return result
+        return cast(Result, end.value)
 
 
 async def run_async(connection: Any, steps: Steps[Result]) -> Result:
@@ -36,8 +35,7 @@ async def run_async(connection: Any, steps: Steps[Result]) -> Result:
         while True:
             statement = steps.send(await execute(connection, *statement))
     except StopIteration as end:
-        result: Result = end.value
-        return result
+        return cast(Result, end.value)
 
 
 def _runner(connection: object, runners: Mapping[str, Runner], expected: str) -> Runner:
@@ -52,7 +50,7 @@ def _for_psycopg(sql: str, values: Sequence[Any]) -> tuple[str, Sequence[Any] | 
 
 
 def _returns_rows(sql: str) -> bool:
-    """A cursor in a psycopg pipeline doesn't know until it is asked for them."""
+    """Read from the SQL, since a cursor in a psycopg pipeline doesn't know this before it fetches."""
     return sql.lstrip().startswith(("SELECT", "INSERT"))
 
 
@@ -106,7 +104,7 @@ async def _on_asyncpg(connection: Any, sql: str, values: Sequence[Any]) -> Rows:
 
 
 async def _on_async_django(connection: Any, sql: str, values: Sequence[Any]) -> Rows:
-    """In the thread, and so on the connection, that Django's own async queries use."""
+    """Runs in the thread that Django's own async queries use, and so on their connection."""
     from asgiref.sync import sync_to_async
     from django.db import connections
 
@@ -119,18 +117,17 @@ async def _on_async_sqlalchemy(connection: Any, sql: str, values: Sequence[Any])
 
 
 _DJANGO = ("django.ConnectionProxy", "django.BaseDatabaseWrapper")
+_SQLALCHEMY = ("sqlalchemy.Connection", "sqlalchemy.Session", "sqlalchemy.scoped_session")
+_ASYNC_SQLALCHEMY = ("sqlalchemy.AsyncConnection", "sqlalchemy.AsyncSession", "sqlalchemy.async_scoped_session")
 _SYNC: dict[str, Callable[..., Rows]] = {
     "psycopg.Connection": _on_psycopg,
     "psycopg2.connection": _on_psycopg2,
     **dict.fromkeys(_DJANGO, _on_django),
-    **{f"sqlalchemy.{name}": _on_sqlalchemy for name in ("Connection", "Session", "scoped_session")},
+    **dict.fromkeys(_SQLALCHEMY, _on_sqlalchemy),
 }
 _ASYNC: dict[str, Callable[..., Awaitable[Rows]]] = {
     "psycopg.AsyncConnection": _on_async_psycopg,
     **dict.fromkeys(("asyncpg.Connection", "asyncpg.PoolConnectionProxy"), _on_asyncpg),
     **dict.fromkeys(_DJANGO, _on_async_django),
-    **{
-        f"sqlalchemy.{name}": _on_async_sqlalchemy
-        for name in ("AsyncConnection", "AsyncSession", "async_scoped_session")
-    },
+    **dict.fromkeys(_ASYNC_SQLALCHEMY, _on_async_sqlalchemy),
 }

@@ -21,7 +21,7 @@ def inserting(mails: Sequence[Values]) -> Steps[list[int]]:
         added = yield _insert(batch)
         without_key = iter(sorted(row_id for key, row_id in added if key is None))
         by_key = {row[0]: row[1] for row in added}
-        # A key that was refused is in the queue, unless the janitor has just moved its row. Then it goes in after all.
+        # On a conflict, find the row that has the key. If the janitor has just archived it, insert again.
         for statement in (_find, _insert, _find):
             if missing := [mail for mail in batch if _KEY in mail and mail[_KEY] not in by_key]:
                 rows = yield statement(missing)
@@ -51,7 +51,7 @@ def _find(mails: Sequence[Values]) -> Statement:
 
 
 def _placeholder(name: str, number: int) -> str:
-    # By way of text, or a JSON codec that the application has set up would encode the value a second time.
+    # Passed as text. Otherwise a JSON codec that the application has set up would encode the value a second time.
     return f"CAST(CAST(${number} AS text) AS jsonb)" if WRITTEN[name] == "jsonb" else f"${number}"
 
 

@@ -23,7 +23,7 @@ MAX_KEY_BYTES = 2000  # an index entry can't be much longer
 
 Addresses = str | Address | Sequence[str | Address]
 
-# The daemon's settings aren't known here, so this checks against the most that any of them allow.
+# The daemon's settings aren't known here, so this uses the highest limit that they allow.
 _CHECKER = Composer(sender=Mailbox("", "sender@example.com"), max_size=250_000_000)
 _ADDRESS_HEADERS = {"recipient": "To", "cc": "Cc", "bcc": "Bcc"}
 _NOT_WITH_RAW = ("reply_to", "body_text", "body_html", "headers", "attachments", "template")
@@ -61,7 +61,7 @@ class Columns(TypedDict, total=False):
 
 
 def enqueue(connection: Any, **columns: Unpack[Columns]) -> int:
-    """Add a mail to the queue and return its id. It is sent if, and once, the caller commits.
+    """Add a mail to the queue and return its id. It is sent only after the caller commits.
 
     Takes a connection of psycopg 2 or 3, a SQLAlchemy Session or Connection, or Django's `connection`.
     If a row in the queue has the same `idempotency_key`, nothing is added, and that row's id is returned.
@@ -101,7 +101,7 @@ def checked_values(columns: Columns) -> Values:
     if unknown := columns.keys() - Columns.__annotations__.keys():
         raise TypeError(f"unknown keyword {min(unknown)!r}; the columns are {', '.join(Columns.__annotations__)}")
     given = {name: value for name, value in columns.items() if value is not None}
-    if given.get("idempotency_key") == "":  # as from an empty form field. All such mails would count as one
+    if given.get("idempotency_key") == "":  # often an empty form field; such mails are not duplicates
         del given["idempotency_key"]
     if "raw" in given and (clash := given.keys() & _NOT_WITH_RAW):
         raise InvalidMail(f"raw: is a finished message, so {min(clash)} would not be sent")
@@ -119,7 +119,7 @@ def checked_values(columns: Columns) -> Values:
 
 
 def _columns_from(message: Message, *, addressed: bool) -> dict[str, Any]:
-    """The envelope, unless the caller gave one, and the subject for `notifyd list` to show."""
+    """Reads the subject, for `notifyd list` to show. Also the recipients, unless the caller gave them."""
     wanted = {"subject": "Subject"} | ({} if addressed else _ADDRESS_HEADERS)
     found = {
         column: ", ".join(header_text(value) for name, value in message.raw_items() if name.lower() == header.lower())
@@ -172,7 +172,8 @@ def _attachment(given: object) -> dict[str, Any]:
 
 
 def _json(name: str, value: object) -> str:
-    # A template must be able to calculate with a decimal, and json.dumps can write one only as a string.
+    # Templates calculate with decimals, but json.dumps can write one only as a string. So each such string gets a
+    # random mark, by which its quotes are found and removed afterwards.
     number_mark = uuid4().hex if name == "data" else ""
 
     def as_text(each: object) -> str:

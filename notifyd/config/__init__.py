@@ -1,1 +1,1 @@
-"""Settings: what they are, how they are spelt, and where they come from."""
+"""Settings: their keys, their value formats, and loading them."""

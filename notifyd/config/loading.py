@@ -51,7 +51,7 @@ def load_settings(given: Path | None = None) -> Settings:
 def load_common_settings(
     given: Path | None = None, *, database_url: SecretStr | None = None, for_web: bool = False
 ) -> CommonSettings:
-    """Reads no secret but database.url, and `for_web`, the pages' password."""
+    """The only secret that this reads is database.url. With `for_web`, it also reads the pages' password."""
     path = settings_path(given)
     toml = _gather(path, {"database": {"url": database_url.get_secret_value()}} if database_url else {})
     for where, table in list(_tables(toml, ())):
@@ -67,7 +67,7 @@ def _leave_out_logins(table: object) -> None:
     if isinstance(table, dict):
         for key in _LOGINS & table.keys():
             del table[key]
-        if table.get("username"):  # which stays, as it may be a part of a relay's name
+        if table.get("username"):  # kept, since it may be part of a relay's name; it needs a password to validate
             table["password"] = "not read"
 
 
@@ -83,7 +83,7 @@ def _gather(path: Path, overrides: Toml) -> Toml:
     try:
         return _overridden(tomllib.loads(text := _read_text(path)), environment)
     except tomllib.TOMLDecodeError as error:
-        pasted = re.search("[\u00a0\u201c\u201d\u2018\u2019]", text)  # by a web page or a word processor
+        pasted = re.search("[\u00a0\u201c\u201d\u2018\u2019]", text)  # copied from a web page or a word processor
         hint = f"; the file has a {unicodedata.name(pasted[0]).lower()}, which may be the cause" if pasted else ""
         raise SettingsError(path, f"not valid TOML: {error}{hint}") from None
     except ValueError as error:
@@ -200,8 +200,8 @@ def _unknown(key: Key) -> str:
     name = str(key[-1]).lower()
     known = _keys_at(key[:-1])
     known += [f"{secret}_file" for secret in SECRETS if secret in known]
-    homes = [f"{table}.{name}" for table in Settings.model_fields if name in _keys_at((table,))]
-    if nearest := difflib.get_close_matches(name, known, n=1) or homes:
+    elsewhere = [f"{table}.{name}" for table in Settings.model_fields if name in _keys_at((table,))]
+    if nearest := difflib.get_close_matches(name, known, n=1) or elsewhere:
         return f"unknown key; did you mean {' or '.join(nearest)}?"
     return f"unknown key; the keys here are {', '.join(known)}"
 

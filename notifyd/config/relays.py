@@ -110,7 +110,7 @@ class RelaySettings(Table):
         return self
 
     @model_validator(mode="after")
-    def _login_is_whole_and_private(self) -> Self:
+    def _login_is_complete_and_encrypted(self) -> Self:
         if self.password and self.oauth2:
             raise ValueError("takes either password or oauth2, not both")
         if self.auth and not self.password:
@@ -129,8 +129,8 @@ class SmtpSettings(RelaySettings):
     def relays(self) -> list[RelaySettings]:
         return [self, *self.fallback]
 
-    def named_apart_from(self, taken: set[str]) -> Self:
-        """Adds its relays' names to `taken`. A second account on one host gets its user name in front."""
+    def with_unique_names(self, taken: set[str]) -> Self:
+        """Also adds the names to `taken`. A second account on the same host is named username@host:port."""
 
         def name_of(relay: RelaySettings) -> dict[str, str]:
             if relay.name in taken and "name" in relay.model_fields_set:
@@ -141,6 +141,5 @@ class SmtpSettings(RelaySettings):
             return {"name": name}
 
         own = name_of(self)
-        return self.model_copy(
-            update=own | {"fallback": [each.model_copy(update=name_of(each)) for each in self.fallback]}
-        )
+        fallback = [each.model_copy(update=name_of(each)) for each in self.fallback]
+        return self.model_copy(update=own | {"fallback": fallback})

@@ -1,10 +1,10 @@
 """The settings, with their defaults. Durations are held in seconds, sizes in bytes, rates per second."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import ByteSize, Field, SecretStr, ValidationInfo, field_validator, model_validator
-from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from notifyd.config.relays import PLAIN_TEXT_LOGIN, OAuth2Settings, RelaySettings, SmtpSettings
 from notifyd.config.values import (
@@ -109,7 +109,7 @@ class ImapSettings(Table):
     timeout: Timeout = 30
 
     @model_validator(mode="after")
-    def _login_is_whole_and_private(self) -> Self:
+    def _login_is_complete_and_encrypted(self) -> Self:
         if bool(self.password) == bool(self.oauth2):
             raise ValueError("needs either password or oauth2")
         if self.security == "none" and not is_loopback(self.host):
@@ -125,7 +125,7 @@ class WebSettings(Table):
     listen: ListenAddress | None = None
     username: str = Field(default="notifyd", pattern=r"^[^:]+$")
     password: SecretStr | None = None
-    """Required by `notifyd web`, which alone reads it."""
+    """Only `notifyd web` reads this, and it requires it."""
     show_bodies: bool = False
 
 
@@ -176,7 +176,7 @@ class CommonSettings(BaseSettings):
     @field_validator("smtp")
     @classmethod
     def _relays_differ_in_name(cls, smtp: SmtpSettings | None) -> SmtpSettings | None:
-        return smtp and smtp.named_apart_from(set())
+        return smtp and smtp.with_unique_names(set())
 
     @field_validator("routes")
     @classmethod
@@ -184,18 +184,11 @@ class CommonSettings(BaseSettings):
         if DEFAULT_ROUTE in routes:
             raise ValueError(f"the route {DEFAULT_ROUTE} is [smtp]; give this one another name")
         taken = {relay.name for relay in info.data["smtp"].relays} if info.data.get("smtp") else set()
-        return {name: route.named_apart_from(taken) for name, route in routes.items()}
+        return {name: route.with_unique_names(taken) for name, route in routes.items()}
 
     @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        env_settings: PydanticBaseSettingsSource,
-        dotenv_settings: PydanticBaseSettingsSource,
-        file_secret_settings: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        """The loader merges the environment in itself, so that either form of a secret overrides the other."""
+    def settings_customise_sources(cls, settings_cls: Any, init_settings: Any, *_: Any, **__: Any) -> tuple[Any]:
+        """loading.py reads the environment itself, so that `password` and `password_file` can override each other."""
         return (init_settings,)
 
 

@@ -1,4 +1,4 @@
-"""The kinds of value that settings take, and how each is spelt."""
+"""The kinds of value that settings take, and how each is written."""
 
 import ipaddress
 import re
@@ -126,7 +126,7 @@ def tls_context(ca_file: Path | None, certificate: Path | None = None, key: Path
     """For a client. Raises OSError."""
     context = ssl.create_default_context(cafile=ca_file)
     if ca_file:
-        # From Python 3.13 on this is set, and refuses a CA that a plain `openssl req -x509` made.
+        # Python 3.13 and later set this flag, which refuses a CA made by a plain `openssl req -x509`.
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     if certificate:
         context.load_cert_chain(certificate, key, password="")
@@ -143,10 +143,6 @@ def _ca_file(path: Path) -> Path:
     return path
 
 
-def _mailbox(value: object) -> Mailbox:
-    return parse_one(str(value))
-
-
 def parse_database_url(secret: SecretStr) -> SecretStr:
     """The URL as libpq takes it. No error quotes it, since it may hold a password."""
     url, found = re.subn(r"(?i)^postgres(ql)?(\+psycopg)?://", "postgresql://", secret.get_secret_value().strip())
@@ -161,21 +157,20 @@ def parse_database_url(secret: SecretStr) -> SecretStr:
     return SecretStr(url)
 
 
-def _is_private(url: str) -> bool:
+def _is_https_or_local(url: str) -> bool:
     parts = urlsplit(url)
-    return bool(
-        parts.hostname and (parts.scheme == "https" or (parts.scheme == "http" and is_loopback(parts.hostname)))
-    )
+    host = parts.hostname or ""
+    return bool(host) and (parts.scheme == "https" or (parts.scheme == "http" and is_loopback(host)))
 
 
 def _token_url(url: str) -> str:
-    if not _is_private(url):
+    if not _is_https_or_local(url):
         raise ValueError("must be an https:// URL, since secrets are sent to it")
     return url
 
 
 def _unsubscribe_url(url: str) -> str:
-    if not (re.fullmatch(r"[A-Za-z0-9:/._~%\[\]-]{1,120}", url := url.strip()) and _is_private(url)):
+    if not (re.fullmatch(r"[A-Za-z0-9:/._~%\[\]-]{1,120}", url := url.strip()) and _is_https_or_local(url)):
         raise ValueError("must be an https:// URL with no query, in ASCII and of up to 120 characters")
     return url.rstrip("/")
 
@@ -194,7 +189,7 @@ CaFile = Annotated[Path, AfterValidator(_ca_file)]
 Host = Annotated[str, AfterValidator(_host)]
 Domain = Annotated[str, AfterValidator(ascii_domain)]
 ListenAddress = Annotated[Endpoint, NoDecode, PlainValidator(_endpoint)]
-Address = Annotated[Mailbox, NoDecode, PlainValidator(_mailbox)]
+Address = Annotated[Mailbox, NoDecode, PlainValidator(lambda value: parse_one(str(value)))]
 DatabaseUrl = Annotated[SecretStr, AfterValidator(parse_database_url)]
 TokenUrl = Annotated[str, AfterValidator(_token_url)]
 UnsubscribeUrl = Annotated[str, AfterValidator(_unsubscribe_url)]

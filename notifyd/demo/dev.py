@@ -1,4 +1,4 @@
-"""`notifyd dev`: the daemon and a local inbox, kept running for an application that is being written."""
+"""`notifyd dev`: the daemon and a local inbox, kept running while you develop an application."""
 
 import contextlib
 import secrets
@@ -14,8 +14,9 @@ from pydantic import SecretStr
 from notifyd.admin import reports
 from notifyd.config.settings import CommonSettings
 from notifyd.config.values import DEFAULT_ROUTE, Endpoint, parse_route
+from notifyd.demo import DemoError
 from notifyd.demo.inbox import inbox
-from notifyd.demo.postgres import DemoError, ThrowawayPostgres
+from notifyd.demo.postgres import ThrowawayPostgres
 from notifyd.demo.process import SENDER, LocalDaemon, relay_settings
 from notifyd.mail.content import InvalidMail
 from notifyd.mail.reading import read
@@ -30,7 +31,7 @@ _RELAY = "notifyd dev"
 _SHOWN_HEADERS = ("from", "to", "cc", "reply-to", "subject")
 _LOOK_FOR_ROUTES_EVERY = 0.5
 
-# The first release's tables have all of this too.
+# This runs before the migration, so it uses only what the tables of 0.1.0 have too.
 _REAL_RELAY = f"""
     SELECT relay FROM (
         SELECT attempt ->> 'relay' AS relay FROM notifyd.messages, jsonb_array_elements(attempts) AS attempt
@@ -41,7 +42,7 @@ _REAL_RELAY = f"""
 
 
 def develop(own_url: SecretStr | None, templates: Path, say: Callable[[str], None]) -> None:
-    """Until SIGINT, SIGTERM or SIGHUP. `say` may be given several lines."""
+    """Runs until SIGINT, SIGTERM or SIGHUP. `say` may be given several lines."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     news: SimpleQueue[str | DemoError] = SimpleQueue()
@@ -60,10 +61,8 @@ def develop(own_url: SecretStr | None, templates: Path, say: Callable[[str], Non
         _say_the_next(news, say, timeout=None)
         say("Queue mail on your database." if own_url else f"Queue mail on: {url}")
         say(f"The pages are at: {pages}")
-        say(
-            "Mail is shown here too, and none leaves this machine. Ctrl-C stops"
-            + ("." if own_url else ", and deletes all.")
-        )
+        ending = "Ctrl-C stops." if own_url else "Ctrl-C stops, and deletes the database."
+        say(f"Mail is shown here too, and none leaves this machine. {ending}")
         while True:
             with contextlib.suppress(Empty):
                 _say_the_next(news, say, timeout=_LOOK_FOR_ROUTES_EVERY)
@@ -72,7 +71,7 @@ def develop(own_url: SecretStr | None, templates: Path, say: Callable[[str], Non
 
 
 def _migrate_unless_real(database: Database) -> bool:
-    """Returns whether an insert wakes the daemon, which stays as it was."""
+    """Refuses a database that has sent real mail. Returns its wake_on_insert, which is left unchanged."""
     if stored_revision(database) and (relay := database.value(_REAL_RELAY, slow=True)):
         raise DemoError(
             f"real mail has been sent from this database, through {relay}."
@@ -105,7 +104,7 @@ def _say_the_next(news: SimpleQueue[str | DemoError], say: Callable[[str], None]
 
 def _routes_in_use(database: Database, port: int) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    with contextlib.suppress(DatabaseDown):  # which the daemon reports
+    with contextlib.suppress(DatabaseDown):  # the daemon reports this
         for route in list(reports.queue_figures(database))[: reports.MAX_ROUTES_SHOWN]:
             with contextlib.suppress(ValueError):
                 if parse_route(route) == route != DEFAULT_ROUTE:

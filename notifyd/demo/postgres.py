@@ -11,16 +11,14 @@ import tempfile
 from pathlib import Path
 from typing import Any, Self
 
+from notifyd.demo import DemoError
+
 _USUAL_PLACES = (
     "usr/lib/postgresql/*/bin/initdb",
     "usr/pgsql-*/bin/initdb",
     "opt/homebrew/opt/postgresql*/bin/initdb",
     "usr/local/opt/postgresql*/bin/initdb",
 )
-
-
-class DemoError(Exception):
-    pass
 
 
 def find_binaries() -> Path:
@@ -33,9 +31,9 @@ def find_binaries() -> Path:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return int(listener.getsockname()[1])
 
 
 def unprivileged() -> dict[str, Any]:
@@ -59,7 +57,7 @@ class ThrowawayPostgres:
         return f"postgresql://postgres:{self.password}@127.0.0.1:{self.port}/{database}"
 
     def __enter__(self) -> Self:
-        # Root's own temporary directory may be closed to the server's user.
+        # The server's user may have no access to root's own temporary directory.
         self.directory = Path(tempfile.mkdtemp(prefix="notifyd-postgres-", dir="/tmp" if unprivileged() else None))
         try:
             (self.directory / "password").write_text(self.password)
@@ -97,6 +95,5 @@ class ThrowawayPostgres:
             raise DemoError(f"can't run {command[0]}: {error.strerror}") from None
         except subprocess.CalledProcessError as error:
             log = self.directory / "log"
-            raise DemoError(
-                f"{program} failed: {error.stderr} {log.read_text()[-500:] if log.exists() else ''}"
-            ) from None
+            end_of_log = log.read_text()[-500:] if log.exists() else ""
+            raise DemoError(f"{program} failed: {error.stderr} {end_of_log}") from None

@@ -33,11 +33,11 @@ class LocalDaemon(contextlib.ExitStack):
         return self
 
     def events(self) -> Iterator[dict[str, Any]]:
-        """Until it stops."""
+        """The daemon's log events, until it stops."""
         return (json.loads(line) for line in self._process.stderr or [] if line.startswith("{"))
 
     def add_settings(self, settings: dict[str, Any]) -> None:
-        """Only once it has started."""
+        """Call this only after the daemon has started, since it sends SIGHUP."""
         if not settings.items() <= self._settings.items():
             self._settings |= settings
             self._write_settings()

@@ -1,4 +1,4 @@
-"""Rows go in, and are delivered, retried, rejected, rendered and merged. Then the audit table has them all."""
+"""`notifyd demo`: queues mail that is delivered, retried, rejected, rendered and merged, and shows the results."""
 
 import contextlib
 import signal
@@ -12,14 +12,15 @@ from pydantic import SecretStr
 
 from notifyd.admin import search
 from notifyd.admin.filters import Filter
+from notifyd.demo import DemoError
 from notifyd.demo.inbox import inbox
-from notifyd.demo.postgres import DemoError, ThrowawayPostgres
+from notifyd.demo.postgres import ThrowawayPostgres
 from notifyd.demo.process import EXAMPLE_TEMPLATES, LocalDaemon, relay_settings
 from notifyd.mail.reading import Reading, read
 from notifyd.store import migrations
 from notifyd.store.database import Database
 
-_PATIENCE = 60
+_WAIT_SECONDS = 60
 _INSERT = """\
 INSERT INTO notifyd.queue (recipient, subject, body_text) VALUES
     ('ana@example.com', 'Hello', 'It works.'),
@@ -72,7 +73,7 @@ def tour(say: Callable[[str], None], table: Callable[..., None]) -> None:
 
 
 def _follow(daemon: LocalDaemon, say: Callable[[str], None], *, until: Callable[[], bool]) -> None:
-    deadline = threading.Timer(_PATIENCE, daemon.stop)
+    deadline = threading.Timer(_WAIT_SECONDS, daemon.stop)
     deadline.daemon = True
     deadline.start()
     for event in daemon.events():

@@ -49,7 +49,7 @@ _DUE = f"""
         ORDER BY due_at LIMIT {_DUE_AT_ONCE} {UNLESS_LOCKED}
     ) AS due
 """
-# Daemons take turns, or two of them would each lock a part of one group.
+# The advisory lock lets one daemon merge at a time. Otherwise two could each lock a part of one group.
 _MERGE = by_index(f"""
     SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
     SELECT pg_advisory_xact_lock({_LOCK});
@@ -104,7 +104,7 @@ _MERGE = by_index(f"""
     )
     SELECT id, cardinality(ids) AS count, ids[1] AS first FROM digests JOIN groups ON ids[1] = digest_lead
 """)
-_LET_GO_ALONE = f"""
+_SEND_UNMERGED = f"""
     UPDATE notifyd.queue SET digest_lead = id
     WHERE id = (SELECT id FROM notifyd.queue WHERE id = %(id)s AND {COLLECTING} {UNLESS_LOCKED})
 """
@@ -116,9 +116,9 @@ def due(database: Database, routes: Sequence[str], *, excluding: Sequence[int]) 
 
 
 def merge(database: Database, ids: Sequence[int], *, max_age: float) -> list[Found]:
-    """Each of these rows is merged with its group, or else left to go alone. Returns the new digests."""
+    """Merges each of these rows with its group, or marks it to be sent as a single mail. Returns the new digests."""
     return database.execute(_MERGE, {"ids": list(ids), "max_age": max_age}, slow=True)
 
 
-def let_go_alone(database: Database, row_id: int) -> None:
-    database.execute(_LET_GO_ALONE, {"id": row_id})
+def send_unmerged(database: Database, row_id: int) -> None:
+    database.execute(_SEND_UNMERGED, {"id": row_id})

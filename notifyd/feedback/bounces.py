@@ -1,4 +1,4 @@
-"""From the bytes of a mail that came back to what it reports of each recipient. No I/O."""
+"""Parsing a bounce or a complaint into one report for each recipient. No I/O."""
 
 import re
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ _KIND_OF_ACTION: dict[str, Kind] = {
     "delayed": "delayed",
 }
 _RECIPIENT_FIELDS = ("original-recipient", "final-recipient", "action", "status", "diagnostic-code")
-# Postfix and Exim say only in the notice what was refused.
+# Postfix and Exim name the refused SMTP command only in the text for people.
 _STAGE = re.compile(r"(in reply to|after|after pipelined) (end of DATA|DATA|MAIL FROM|RCPT TO)", re.IGNORECASE)
 _NO_COMPLAINT = ("not-spam", "auth-failure")
 _QUEUE_ID_FIELD = re.compile(r"x-[\w-]*queue-?id|original-envelope-id")
@@ -59,7 +59,7 @@ class _Finding(NamedTuple):
 
 
 def read_reports(mail: bytes) -> list[Report]:
-    """One report for each recipient, and none if the mail is no bounce or complaint. Never raises."""
+    """One report for each recipient, and none if the mail is not a bounce or a complaint. Never raises."""
     pieces = take_apart(mail[:MAX_BYTES])
     message_id, relay_ids = _message_id(pieces), _relay_ids(pieces)
     findings = {(finding.address or "").lower(): finding for finding in islice(_findings(pieces), MAX_REPORTS)}
@@ -94,7 +94,7 @@ def _complaints(mail: Pieces) -> Iterator[_Finding]:
 
 
 def _recipient_blocks(report: Fields) -> list[dict[str, str]]:
-    """A field that comes again starts the next recipient. Blank lines should, but are often missing or misplaced."""
+    """A repeated field starts the next recipient. The blank lines between recipients are often missing or misplaced."""
     blocks: list[dict[str, str]] = [{}]
     for name, value in report.items:
         if name in _RECIPIENT_FIELDS:
@@ -108,7 +108,7 @@ def _recipient_blocks(report: Fields) -> list[dict[str, str]]:
 
 def _from_blocks(blocks: list[dict[str, str]], mail: Pieces) -> Iterator[_Finding]:
     named = [addresses_in(block.get("original-recipient", ""), block.get("final-recipient", "")) for block in blocks]
-    if named == [[]]:  # a pipe or a file, which an alias led to
+    if named == [[]]:  # an alias that delivers to a pipe or a file
         named = [notices.failed_recipients(mail)]
     in_notice = notices.diagnostics(mail.notice, (addresses[0] for addresses in named if addresses))
     for block, addresses in zip(blocks, named, strict=True):
@@ -118,9 +118,8 @@ def _from_blocks(blocks: list[dict[str, str]], mail: Pieces) -> Iterator[_Findin
             if (stage := _STAGE.search(section)) and stage[0] not in diagnostic:
                 diagnostic += f" ({stage[0]})"
             status = enhanced_code(f"{block.get('status', '')} {diagnostic}")
-            yield _Finding(
-                kind, addresses[0], status, diagnostic, addresses[-1] if addresses[-1] != addresses[0] else None
-            )
+            final_address = addresses[-1] if addresses[-1] != addresses[0] else None
+            yield _Finding(kind, addresses[0], status, diagnostic, final_address)
 
 
 def _from_notice(mail: Pieces) -> Iterator[_Finding]:
@@ -130,7 +129,7 @@ def _from_notice(mail: Pieces) -> Iterator[_Finding]:
 
 
 def _message_id(mail: Pieces) -> str | None:
-    # Some servers give the bounce the id of the original mail, so only the place tells which is which.
+    # Some servers give the bounce the id of the original mail, so an id is chosen by where it appears.
     references = mail.headers.first("references").split()
     for value in (*mail.returned.every("message-id"), *mail.headers.every("in-reply-to"), *references[-1:]):
         if (found := message_id_in(value)) and _FIT_TO_STORE.fullmatch(found):
@@ -140,6 +139,6 @@ def _message_id(mail: Pieces) -> str | None:
 
 def _relay_ids(mail: Pieces) -> tuple[str, ...]:
     ids = [value for name, value in mail.report.items if _QUEUE_ID_FIELD.fullmatch(name)]
-    # The oldest comes last, and is the nearest to our relay.
+    # The last Received header is the oldest, and so the nearest to our relay.
     ids += [found[1] for value in reversed(mail.returned.every("received")) if (found := _RECEIVED_ID.search(value))]
     return tuple(dict.fromkeys(filter(_RELAY_ID.fullmatch, ids)))[:MAX_RELAY_IDS]

@@ -1,4 +1,4 @@
-"""Matching what came back to the mail that was sent, and recording it."""
+"""Matching a bounce or a complaint to the mail that was sent, and recording it."""
 
 import contextlib
 
@@ -9,7 +9,7 @@ from notifyd.store import suppressions
 from notifyd.store.database import Database, Found
 
 
-def take_in(database: Database, mail: bytes) -> list[tuple[Report, int | None]]:
+def record_reports(database: Database, mail: bytes) -> list[tuple[Report, int | None]]:
     """Each report in the mail, with the row that it matched. Safe to repeat. Raises DatabaseError."""
     return [(report, _record(database, report)) for report in read_reports(mail)]
 
@@ -32,6 +32,5 @@ def _record(database: Database, report: Report) -> int | None:
 def _match(database: Database, report: Report, address: str | None) -> Found | None:
     with contextlib.suppress(AddressError):
         address = address and parse_one(address).address
-    return suppressions.record_feedback(
-        database, report._asdict() | {"address": address, "relay_ids": list(report.relay_ids)}
-    )
+    values = report._asdict() | {"address": address, "relay_ids": list(report.relay_ids)}
+    return suppressions.record_feedback(database, values)

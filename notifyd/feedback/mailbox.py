@@ -11,7 +11,7 @@ from imapclient.exceptions import IMAPClientAbortError, IMAPClientError
 from notifyd.config.settings import ImapSettings
 from notifyd.config.values import tls_context
 from notifyd.feedback.bounces import MAX_BYTES
-from notifyd.feedback.intake import take_in
+from notifyd.feedback.intake import record_reports
 from notifyd.model.text import excerpt, redacted
 from notifyd.runtime import metrics, pulse
 from notifyd.runtime.log import log
@@ -20,9 +20,9 @@ from notifyd.transports.oauth import TokenError, Tokens
 
 _UIDS_AT_ONCE = 10_000
 
-_PLACE = "SELECT last_uid FROM notifyd.mailboxes WHERE name = %(name)s AND uid_validity = %(validity)s"
-# Daemons may read side by side. A report counts once however often it is read, so only the place must not slip back.
-_SAVE_PLACE = """
+_POSITION = "SELECT last_uid FROM notifyd.mailboxes WHERE name = %(name)s AND uid_validity = %(validity)s"
+# Several daemons may read at once. Reading a report twice does no harm, but the saved position must not move back.
+_SAVE_POSITION = """
     INSERT INTO notifyd.mailboxes AS old (name, uid_validity, last_uid) VALUES (%(name)s, %(validity)s, %(uid)s)
     ON CONFLICT (name) DO UPDATE SET uid_validity = excluded.uid_validity, last_uid = excluded.last_uid
     WHERE old.uid_validity <> excluded.uid_validity OR old.last_uid < excluded.last_uid
@@ -43,9 +43,9 @@ class BounceMailbox:
         self._stopping = threading.Event()
 
     def run_once(self) -> None:
-        """Raises DatabaseError. A mailbox that is away waits for the next run, as quick logins get accounts locked."""
+        """Raises DatabaseError. After a failure it waits for the next run, since rapid logins get accounts locked."""
         try:
-            # A server that trickles its answer is no reason for the watchdog to restart the daemon.
+            # A slow IMAP server must not make the watchdog restart the daemon.
             with pulse.unwatched(), self._opened() as (client, folder):
                 if self._is_down:
                     log.info("mailbox_up", mailbox=self.name)
@@ -66,21 +66,21 @@ class BounceMailbox:
         self._stopping.set()
 
     def _read_new(self, client: IMAPClient, folder: dict[bytes, Any]) -> None:
-        # With another UIDVALIDITY the numbers mean nothing, and the whole folder is read again.
-        place = {"name": self.name, "validity": folder[b"UIDVALIDITY"]}
-        done = self._database.value(_PLACE, place) or 0
+        # If UIDVALIDITY has changed, the saved UID is meaningless, so the whole folder is read again.
+        position = {"name": self.name, "validity": folder[b"UIDVALIDITY"]}
+        done = self._database.value(_POSITION, position) or 0
         for uid in _uids_after(client, done) if folder[b"EXISTS"] else ():
             if self._stopping.is_set():
                 return
-            take_in(self._database, self._fetch(client, uid))
-            self._database.execute(_SAVE_PLACE, place | {"uid": uid})
+            record_reports(self._database, self._fetch(client, uid))
+            self._database.execute(_SAVE_POSITION, position | {"uid": uid})
 
     def _fetch(self, client: IMAPClient, uid: int) -> bytes:
         try:
             fetched = client.fetch([uid], [f"BODY.PEEK[]<0.{MAX_BYTES}>"]).get(uid, {})
         except IMAPClientAbortError:
             raise
-        except IMAPClientError as error:  # the server can't give this one mail, which must not keep the rest unread
+        except IMAPClientError as error:  # one unreadable mail must not block the rest
             log.warning("feedback_ignored", mailbox=self.name, uid=uid, error=excerpt(str(error)))
             return b""
         return next((value for key, value in fetched.items() if key.startswith(b"BODY") and value), b"")
@@ -110,7 +110,7 @@ class BounceMailbox:
 
 
 def _uids_after(client: IMAPClient, done: int) -> Iterator[int]:
-    """In ranges, as the answer to one search is one line, and has a limit."""
+    """Searches in ranges, since a search's answer is one line, whose length is limited."""
     last, width = max(client.search(["UID", "*"]), default=0), _UIDS_AT_ONCE
     while done < last:
         end = min(done + width, last)

@@ -57,7 +57,7 @@ def is_bounce(mail: Pieces) -> bool:
         return False
     if _MAIL_SYSTEM.search(headers.first("from")):
         return bool(_BOUNCE_SUBJECT.match(subject) or _FAILURE.search(mail.notice))
-    # A person or an auto-reply may show two of these signs, such as by repeating the words of our mail.
+    # Three signs are needed. A person or an auto-reply may show two, for example by quoting our mail.
     quotes_all_headers = mail.returned.every("received")
     signs = is_automatic, quotes_all_headers, _BOUNCE_SUBJECT.match(subject), _NOT_DELIVERED.search(mail.notice)
     return sum(map(bool, signs)) > 2
@@ -69,7 +69,7 @@ def is_delay(mail: Pieces) -> bool:
 
 
 def failed_recipients(mail: Pieces) -> list[str]:
-    """From the surest source that names any."""
+    """From the most reliable source that names any."""
     senders = mail.headers.every("to", "from") + mail.returned.every("from", "return-path", "reply-to", "message-id")
     not_recipients = {address.lower() for address in addresses_in(*senders)}
     listed: list[str] = []
@@ -78,7 +78,7 @@ def failed_recipients(mail: Pieces) -> list[str]:
         for address in addresses_in(line)[:_MAX_ADDRESSES_IN_LINE]:
             before, _, after = line.partition(address)
             if before in ("", "<") and after.startswith((":", ">:")) and "sender" not in after.lower():
-                listed.append(address)  # a heading, whoever it names
+                listed.append(address)  # a heading counts even if it names a sender
             elif address.lower() not in not_recipients and not _HELP_DESK.match(address):
                 (listed if _LISTED.search(before) else mentioned).append(address)
     return addresses_in(*mail.headers.every("x-failed-recipients")) or listed or mentioned or sole_recipient(mail)

@@ -41,7 +41,7 @@ class Fields(NamedTuple):
 
     @classmethod
     def read(cls, text: str) -> "Fields":
-        """Unlike the standard library, this reads on after a broken line."""
+        """Unlike the standard library, this continues after a broken line."""
         return cls([(name.lower(), " ".join(value.split())) for name, value in _FIELD.findall(text)])
 
     def every(self, *names: str) -> list[str]:
@@ -70,7 +70,7 @@ class Pieces(NamedTuple):
 
 
 class _Part(Message):
-    """Has the parser take enclosed mail and deep nesting as text. Its work grows with the depth times the lines."""
+    """Makes the parser treat enclosed mail and deeply nested parts as text. Its time grows with depth times lines."""
 
     depth = 0
 

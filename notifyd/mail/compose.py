@@ -19,7 +19,7 @@ _UNSUBSCRIBE = "List-Unsubscribe"
 
 
 class Stamp(NamedTuple):
-    """What the first try fixes. Mail stores know a second copy by the two headers."""
+    """Set by the first try and reused by later ones, since mail stores detect a duplicate by these two headers."""
 
     message_id: str
     date: str
@@ -34,7 +34,7 @@ class Mail:
     stamp: Stamp
     data: bytes = field(repr=False)
     unusable: dict[str, str]
-    """Recipients who are no address, each with the reason."""
+    """The recipients that are not valid addresses, each with the reason."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +44,11 @@ class Composer:
     return_path: Mailbox | None = None
     redirect_to: Mailbox | None = None
     signer: Callable[[bytes, str], bytes] | None = None
-    """From a message and its sender's domain to the headers that go in front."""
+    """Takes a message and its sender's domain. Returns the signature headers to put in front."""
     headers: Mapping[str, str] = field(default_factory=dict)
-    """For each mail that lacks them."""
+    """Added to each mail that lacks them."""
     skips_bad_recipients: bool = False
-    """Else one of them makes the whole mail invalid."""
+    """If false, one invalid recipient makes the whole mail invalid."""
 
     def compose(
         self,
@@ -62,14 +62,14 @@ class Composer:
         ascii_only: bool = False,
         unsubscribe_url: str | None = None,
     ) -> Mail:
-        """Raises InvalidMail. `people` saves reading them again. `stamp` is an earlier try's.
+        """Raises InvalidMail. Pass `people` if the recipients are already parsed, and `stamp` from an earlier try.
 
-        `ascii_only` is for a relay that takes nothing else. A new Message-ID is made from `unique`, which must be
+        `ascii_only` is for a relay that accepts only ASCII. A new Message-ID is derived from `unique`, which must be
         hard to guess.
         """
-        to, cc, bcc, unusable = people or columns.recipients(content)
-        if unusable and not self.skips_bad_recipients:
-            raise InvalidMail(next(iter(unusable.values())))
+        people = people or columns.recipients(content)
+        if people.unusable and not self.skips_bad_recipients:
+            raise InvalidMail(next(iter(people.unusable.values())))
         sender = columns.one_mailbox("sender", content.sender)
         return_path = columns.one_mailbox("return_path", content.return_path)
         raw = None if content.raw is None else RawMessage(content.raw, ascii_only=ascii_only)
@@ -79,7 +79,7 @@ class Composer:
 
         if raw:
             if is_retry:
-                raw.remove("Message-ID", "Date")  # or the mail store would drop it as a copy
+                raw.remove("Message-ID", "Date")  # otherwise a mail store would drop it as a duplicate
             own_id = raw.get("Message-ID")
             own_id = columns.message_id_in(own_id) if own_id and "<" in own_id else own_id
             stamp = Stamp(own_id or stamp.message_id, raw.get("Date") or stamp.date)
@@ -92,15 +92,15 @@ class Composer:
             defaults = self._defaults(unsubscribe_url, _UNSUBSCRIBE.lower() in own)
             custom += [(name, value) for name, value in defaults.items() if name.lower() not in own]
             custom = [(name, value) for name, value in custom if name.lower() != "message-id"]
-            data = _built(content, author, to, cc, stamp, custom, ascii_only)
+            data = _built(content, author, people, stamp, custom, ascii_only)
 
         self.check_size(len(data))
         return Mail(
             return_path=(return_path or self.return_path or sender or author).address,
-            recipients=[each.address for each in ([self.redirect_to] if self.redirect_to else to + cc + bcc)],
+            recipients=[self.redirect_to.address] if self.redirect_to else people.addresses(),
             stamp=stamp,
             data=self.signer(data, author.domain) + data if self.signer else data,
-            unusable=unusable,
+            unusable=people.unusable,
         )
 
     def check_size(self, size: int) -> None:
@@ -108,34 +108,22 @@ class Composer:
             raise InvalidMail(f"too large: {size:,} bytes, and mail.max_size is {self.max_size:,}")
 
     def _defaults(self, unsubscribe_url: str | None, has_its_own: bool) -> Mapping[str, str]:
-        """RFC 8058's two headers come as a pair, and take the place of a relay's."""
+        """The default headers. RFC 8058's two unsubscribe headers replace any that the relay's settings add."""
         if has_its_own or not unsubscribe_url:
             return self.headers
-        others = {
-            name: value for name, value in self.headers.items() if not name.lower().startswith("list-unsubscribe")
-        }
+        others = {name: text for name, text in self.headers.items() if not name.lower().startswith("list-unsubscribe")}
         return others | {_UNSUBSCRIBE: f"<{unsubscribe_url}>", "List-Unsubscribe-Post": "List-Unsubscribe=One-Click"}
 
 
 def _built(
-    content: Content,
-    author: Mailbox,
-    to: list[Mailbox],
-    cc: list[Mailbox],
-    stamp: Stamp,
-    custom: list[tuple[str, str]],
-    ascii_only: bool,
+    content: Content, author: Mailbox, people: Recipients, stamp: Stamp, custom: list[tuple[str, str]], ascii_only: bool
 ) -> bytes:
     if ascii_only and not author.address.isascii():
         raise InvalidMail(f"sender: {author.address} needs SMTPUTF8, which the relay doesn't offer")
-    people = {
-        "From": [author],
-        "To": to,
-        "Cc": cc,
-        "Reply-To": columns.mailboxes("reply_to", content.reply_to),
-    }
-    head = [headers.addresses(name, each, ascii_only=ascii_only) for name, each in people.items() if each]
-    if not to and not cc:
+    reply_to = columns.mailboxes("reply_to", content.reply_to)
+    lists = {"From": [author], "To": people.to, "Cc": people.cc, "Reply-To": reply_to}
+    head = [headers.addresses(name, each, ascii_only=ascii_only) for name, each in lists.items() if each]
+    if not people.to and not people.cc:
         head.append("To: undisclosed-recipients:;\r\n")
     if content.subject is not None:
         head.append(headers.text("Subject", content.subject))
@@ -150,7 +138,8 @@ def _built(
     head.append("MIME-Version: 1.0\r\n")
 
     token = blake2s(stamp.message_id.encode(), digest_size=16).hexdigest()
-    if any(token in (text or "") for text in (content.body_text, content.body_html)):  # the row chose its Message-ID
+    # A row can set its own Message-ID, so its text could contain the boundary.
+    if any(token in (text or "") for text in (content.body_text, content.body_html)):
         token = blake2s(f"{content.body_text}{content.body_html}".encode(), digest_size=16).hexdigest()
     body = parts.body(content.body_text, content.body_html, columns.attachments(content.attachments), token=token)
     return b"".join(["".join(head).encode(), *body])

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from notifyd.model.addresses import AddressError, Mailbox, Recipients, parse_what_can_be
+from notifyd.model.addresses import AddressError, Mailbox, Recipients, parse_list
 from notifyd.model.claimed import Claimed
 from notifyd.model.text import excerpt
 
@@ -54,7 +54,7 @@ class InvalidMail(ValueError):
 
 
 class RenderingFailed(Exception):
-    """Mending the template may help. The text names the file, the line and the cause."""
+    """A template failed, and fixing it may help. The text names the file, the line and the cause."""
 
 
 @dataclass(frozen=True)
@@ -101,18 +101,6 @@ def mailboxes(column: str, text: str | None) -> list[Mailbox]:
     return found
 
 
-def _entries(column: str, text: str | None) -> tuple[list[Mailbox], dict[str, str]]:
-    if not text:
-        return [], {}
-    if len(text) > MAX_ADDRESS_LIST_LENGTH or text.count("@") > 2 * MAX_RECIPIENTS:
-        raise InvalidMail(f"{column}: over {MAX_RECIPIENTS} addresses or {MAX_ADDRESS_LIST_LENGTH} characters")
-    try:
-        found, unusable = parse_what_can_be(text)
-    except AddressError as error:
-        raise InvalidMail(f"{column}: {error}") from None
-    return found, {entry: f"{column}: {reason}" for entry, reason in unusable.items()}
-
-
 def one_mailbox(column: str, text: str | None) -> Mailbox | None:
     found = mailboxes(column, text)
     if len(found) > 1:
@@ -121,7 +109,7 @@ def one_mailbox(column: str, text: str | None) -> Mailbox | None:
 
 
 def recipients(content: Content) -> Recipients:
-    """With each person only where they first appear."""
+    """A repeated address is kept only where it first appears."""
     seen: set[str] = set()
     people = Recipients([], [], [], {})
     for column, kept in {"recipient": people.to, "cc": people.cc, "bcc": people.bcc}.items():
@@ -139,13 +127,25 @@ def recipients(content: Content) -> Recipients:
 
 
 def recipients_of(claimed: Claimed, content: Content) -> Recipients:
-    """They are read once for each claim."""
+    """Cached on the claimed row, so that the addresses are parsed only once."""
     claimed.recipients = claimed.recipients or recipients(content)
     return claimed.recipients
 
 
+def _entries(column: str, text: str | None) -> tuple[list[Mailbox], dict[str, str]]:
+    if not text:
+        return [], {}
+    if len(text) > MAX_ADDRESS_LIST_LENGTH or text.count("@") > 2 * MAX_RECIPIENTS:
+        raise InvalidMail(f"{column}: over {MAX_RECIPIENTS} addresses or {MAX_ADDRESS_LIST_LENGTH} characters")
+    try:
+        found, unusable = parse_list(text)
+    except AddressError as error:
+        raise InvalidMail(f"{column}: {error}") from None
+    return found, {entry: f"{column}: {reason}" for entry, reason in unusable.items()}
+
+
 def custom_headers(text: str | None) -> list[tuple[str, str]]:
-    """A number is its digits, an array is one header for each of its values, and null is no header."""
+    """A number becomes its digits, an array gives one header for each value, and null gives no header."""
     given = _json("headers", text, dict, 'an object such as {"X-Order": "48213"}', parse_int=str, parse_float=str)
     lists = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
     if (count := sum(map(len, lists.values()))) > MAX_HEADERS:
@@ -158,12 +158,6 @@ def custom_headers(text: str | None) -> list[tuple[str, str]]:
         seen |= {name.lower()} if values else set()
         headers += [(name, value) for value in values]
     return headers
-
-
-def message_id_in(header: str | None) -> str | None:
-    """With its angle brackets, and without the comments around it."""
-    found = _ID_IN_A_HEADER.search((header or "").strip())
-    return found and f"<{found[1] or found[2]}>"
 
 
 def _header_problem(name: str, values: list[Any]) -> str | None:
@@ -180,23 +174,17 @@ def _header_problem(name: str, values: list[Any]) -> str | None:
     return None
 
 
+def message_id_in(header: str | None) -> str | None:
+    """With its angle brackets, and without the comments around it."""
+    found = _ID_IN_A_HEADER.search((header or "").strip())
+    return found and f"<{found[1] or found[2]}>"
+
+
 def attachments(text: str | None) -> list[Attachment]:
     entries = _json("attachments", text, list, 'an array such as [{"filename": …, "content_base64": …}]')
     if len(entries) > MAX_ATTACHMENTS:
         raise InvalidMail(f"attachments: {len(entries)} attachments, and the limit is {MAX_ATTACHMENTS}")
     return [_attachment(f"attachments[{index}]", entry) for index, entry in enumerate(entries)]
-
-
-def _json(column: str, text: str | None, shape: type, example: str, **options: Any) -> Any:
-    if text == LONG_NUMBER:
-        raise InvalidMail(f"{column}: has a number of over 100 digits")
-    try:
-        value = json.loads(text, **options) if text else None
-    except (ValueError, RecursionError):
-        value = text
-    if not isinstance(value, shape | None):
-        raise InvalidMail(f"{column}: must be {example}")
-    return value or shape()
 
 
 def _attachment(where: str, entry: object) -> Attachment:
@@ -224,20 +212,32 @@ def _attachment(where: str, entry: object) -> Attachment:
     return Attachment(filename, content, content_type or None, content_id or None)
 
 
+def _json(column: str, text: str | None, shape: type, example: str, **options: Any) -> Any:
+    if text == LONG_NUMBER:
+        raise InvalidMail(f"{column}: has a number of over 100 digits")
+    try:
+        value = json.loads(text, **options) if text else None
+    except (ValueError, RecursionError):
+        value = text
+    if not isinstance(value, shape | None):
+        raise InvalidMail(f"{column}: must be {example}")
+    return value or shape()
+
+
 def check_template_and_locale(template: str, locale: str | None) -> None:
-    if not is_a_name(template.strip()):
+    if not is_template_name(template.strip()):
         raise InvalidMail(f"template: '{excerpt(template, 80)}' is not a name such as reset or orders/shipped")
     if locale and locale.strip() and not _LOCALE.fullmatch(locale.strip().lower()):
         raise InvalidMail(f"locale: '{excerpt(locale, 80)}' is not a locale such as de or pt-BR")
 
 
-def is_a_name(text: str) -> bool:
+def is_template_name(text: str) -> bool:
     return bool(_NAME.fullmatch(text))
 
 
 @functools.lru_cache(maxsize=500)
 def fallbacks(locale: str) -> tuple[str, ...]:
-    """`pt_BR` gives pt-br and pt. What is no locale gives nothing."""
+    """`pt_BR` gives pt-br and pt. An invalid locale gives nothing."""
     found = _LOCALE.fullmatch(locale.strip().lower())
     parts = re.split("[-_]", found[1]) if found else []
     return tuple("-".join(parts[:length]) for length in range(len(parts), 0, -1))

@@ -18,7 +18,7 @@ MAX_MIME_HEADER = 4000  # the standard library's parser of these takes quadratic
 
 _FOLD_AT = 78
 _ENCODED_LINE = 76
-_WORD = re.compile(r"(?<! ) *+[^ ]+")  # the look-behind keeps it from starting again at each of many last spaces
+_WORD = re.compile(r"(?<! ) *+[^ ]+")  # the look-behind avoids quadratic time on many trailing spaces
 _PARAMETER = re.compile(r'(?:"(?:[^"\\]|\\.)*+"|\\.|[^;])++')
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9'_-]+(?: [A-Za-z0-9'_-]+)*")
 # Programs read these, and don't decode them.
@@ -71,7 +71,7 @@ def custom(name: str, value: str) -> str:
 
 
 def encoded(name: str, value: str, *, ascii_only: bool) -> str:
-    """Any header of a finished message, from its unfolded text."""
+    """Encodes any header of a finished message. `value` is unfolded."""
     if name.lower() in ("from", "sender", "to", "cc", "bcc", "reply-to"):
         people = mailboxes(name, value)
         return addresses(name, people, ascii_only=ascii_only) if people else f"{name}: undisclosed-recipients:;\r\n"
@@ -130,7 +130,7 @@ def _mailbox(mailbox: Mailbox, ascii_only: bool) -> str:
     if not name:
         return mailbox.address
     if not _is_plain(name):
-        # One word however long, since some readers put a space between two.
+        # Always a single encoded word, since some mail programs show a space between two.
         name = _encoded_word(name)
     elif not _PLAIN_NAME.fullmatch(name):
         name = '"{}"'.format(re.sub(r'(["\\])', r"\\\1", name))

@@ -1,10 +1,10 @@
-"""Reading a mail's HTML, for its text part and for the pages. Only they import this, since it needs lxml."""
+"""Parsing a mail's HTML. It needs lxml, so only the templates and the pages import it."""
 
 import re
 
 import lxml.html
 
-# lxml takes no control character and no empty page, and unlike a browser, it stops at the end tags.
+# lxml refuses control characters and an empty page. Unlike a browser, it also stops at </body> or </html>.
 _UNPARSABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|</(?:html|body)\s*>", re.IGNORECASE)
 
 

@@ -30,11 +30,10 @@ _NEWER_TYPES = {
 
 
 def body(text: str | None, html: str | None, attachments: list[Attachment], *, token: str) -> Part:
-    """`token` makes the boundaries: the same on every try, and not to be found in the content."""
+    """The boundaries are made from `token`. It must be the same on every try, and must not occur in the content."""
     shown = _shown_content_ids(html) if html and attachments else set()
-    is_inline = [bool(each.content_id) and _as_in_html(each.content_id or "") in shown for each in attachments]
-    inline = [each for each, flag in zip(attachments, is_inline, strict=True) if flag]
-    attached = [each for each, flag in zip(attachments, is_inline, strict=True) if not flag]
+    inline = [each for each in attachments if each.content_id and _as_in_html(each.content_id) in shown]
+    attached = [each for each in attachments if not each.content_id or _as_in_html(each.content_id) not in shown]
 
     if html:
         part = _text("html", html)
@@ -66,7 +65,7 @@ def _shown_content_ids(html: str) -> set[str]:
 
 
 def _as_in_html(content_id: str) -> str:
-    """Up to the first character that may end a link. In doubt a part is inline, as an image would else be missing."""
+    """Cuts the id at the first character that may end a link. A false match is better than a missing image."""
     return re.split(r"[\"'()&%,;]", content_id.lower(), maxsplit=1)[0]
 
 
@@ -100,7 +99,7 @@ def _encode_text(data: bytes) -> tuple[str, bytes]:
     if from_line:
         quoted = re.sub(rb"(?m)^From ", b"=46rom=\n ", quoted)
     if not ends_a_line:
-        # SMTP needs a last line end, and a soft one doesn't add to the text.
+        # SMTP needs a final line break. A soft line break gives it one without changing the text.
         last_line = len(quoted) - quoted.rfind(b"\n") - 1
         cut = len(quoted) - (3 if quoted[-3:-2] == b"=" else 1)
         quoted = (quoted[:cut] + b"=\n" + quoted[cut:] if last_line > 75 else quoted) + b"=\n"
@@ -124,11 +123,8 @@ def _content_type(attachment: Attachment) -> str:
     if lowered.startswith(("message/", "multipart/")):
         return _OPAQUE  # these may not be in base64, and nothing else keeps the bytes whole
     # Mail programs offer to accept an invitation only if the type names the calendar's method.
-    if (
-        lowered.startswith("text/calendar")
-        and "method=" not in lowered
-        and (found := _METHOD.search(attachment.content))
-    ):
+    lacks_method = lowered.startswith("text/calendar") and "method=" not in lowered
+    if lacks_method and (found := _METHOD.search(attachment.content)):
         content_type += f"; method={found[1].decode().upper()}"
     if lowered.startswith("text/") and "charset=" not in lowered and _is_utf8(attachment.content):
         return f"{content_type}; charset=utf-8"

@@ -1,10 +1,10 @@
-"""A finished MIME message, changed no more than it must be to travel."""
+"""A finished MIME message, changed only as far as sending requires."""
 
 import re
 
 from notifyd.mail.content import HEADER_NAME, InvalidMail
 from notifyd.mail.headers import MAX_HEADER_BYTES
-from notifyd.mail.recoding import ascii_field, recoded, unfit, with_lf
+from notifyd.mail.recoding import ascii_field, recoded, why_unsendable, with_lf
 
 MAX_HEAD_BYTES = 1_000_000
 
@@ -21,14 +21,14 @@ class RawMessage:
         self._fields = _fields(head)
         if ascii_only:
             self._fields = [field if field.isascii() else ascii_field(field) for field in self._fields]
-        if problem := unfit(b"".join(self._fields), ascii_only):
+        if problem := why_unsendable(b"".join(self._fields), ascii_only):
             raise InvalidMail(f"raw: its headers have {problem}")
 
         body = rest[0] if rest else b""
-        if unfit(with_lf(body), ascii_only) or re.search(rb"(?i)\ncontent-transfer-encoding: *binary", data):
+        if why_unsendable(with_lf(body), ascii_only) or re.search(rb"(?i)\ncontent-transfer-encoding: *binary", data):
             body = self._recoded(body, ascii_only)
         self._body = with_lf(body)
-        if problem := unfit(self._body, ascii_only):
+        if problem := why_unsendable(self._body, ascii_only):
             raise InvalidMail(f"raw: its body has {problem}, and can't be encoded again")
 
     def get(self, name: str) -> str | None:

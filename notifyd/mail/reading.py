@@ -10,7 +10,7 @@ from notifyd.mail.recoding import parsed
 from notifyd.mail.serialise import header_text
 from notifyd.model.addresses import decoded_words
 
-# By a charset's name. Python's other codecs are no charsets, and Punycode would take quadratic time.
+# The codec for each charset name. Python's other codecs are left out: Punycode, for one, takes quadratic time.
 _CODECS = {
     name: codec
     for alias, codec in (encodings.aliases.aliases | {"koi8u": "koi8_u", "windows_874": "cp874"}).items()
@@ -24,7 +24,7 @@ class Reading(NamedTuple):
     text: str | None
     html: str | None
     attachments: list[Attachment]
-    """With the inline images, which have a `content_id`."""
+    """Includes the inline images, which have a `content_id`."""
 
 
 def read(data: bytes) -> Reading:

@@ -1,4 +1,4 @@
-"""Encoding again those parts of a finished message that a relay couldn't take as they are."""
+"""Re-encoding the parts of a finished message that a relay would not accept as they are."""
 
 import email
 import email.encoders
@@ -17,7 +17,7 @@ MAX_PARTS = 2000
 
 
 class _Part(Message):
-    """Stops the parser at the limits. Its work grows with the depth times the lines, until the stack overflows."""
+    """Stops the parser at the limits. Its time grows with depth times lines, and deep nesting overflows the stack."""
 
     depth = 0
 
@@ -44,7 +44,7 @@ def parsed(data: bytes) -> Message:
 
 
 def recoded(data: bytes, ascii_only: bool) -> bytes:
-    """With base64 for the parts that need it."""
+    """Returns the message, with base64 for the parts that need it."""
     message = parsed(data)
     for part in message.walk():
         if part.get_content_type() == "multipart/signed":
@@ -56,7 +56,7 @@ def recoded(data: bytes, ascii_only: bool) -> bytes:
         if not isinstance(payload, bytes):
             continue
         as_sent = payload if encoding not in ("base64", "quoted-printable") else str(part.get_payload()).encode()
-        if encoding == "binary" or unfit(with_lf(as_sent), ascii_only):
+        if encoding == "binary" or why_unsendable(with_lf(as_sent), ascii_only):
             del part["Content-Transfer-Encoding"]
             part.set_payload(payload)
             email.encoders.encode_base64(part)
@@ -87,7 +87,7 @@ def with_lf(data: bytes) -> bytes:
     return data if data[-1:] in (b"", b"\n") else data + b"\n"
 
 
-def unfit(data: bytes, ascii_only: bool) -> str | None:
+def why_unsendable(data: bytes, ascii_only: bool) -> str | None:
     if b"\0" in data:
         return "a NUL byte"
     if has_long_line(data):

@@ -18,7 +18,7 @@ _AS_PARSED = re.compile(r"(?:[\x01-\t\v\f\x0e-\x7f\udc80-\udcff]++|\r?\n(?=[ \t]
 
 
 class KeepingHeaders(email.policy.Compat32):
-    """Writes a header that was parsed, or is fit to send, exactly as it is. A signature may cover its folding."""
+    """Writes a header that was parsed, or needs no encoding, unchanged. A signature may cover its folding."""
 
     def fold_binary(self, name: str, value: Any) -> bytes:
         if not re.fullmatch(HEADER_NAME, name):
@@ -62,7 +62,7 @@ def _written(name: str, value: object) -> str:
     if isinstance(value, AddressHeader) and value.addresses:
         return headers.encoded(name, text, ascii_only=False)
     text = str(value) if isinstance(value, AddressHeader) else text
-    # The older classes hold values that are encoded already.
+    # In the older Message classes, values are already encoded.
     if is_structured and text.isascii() and text.replace("\t", " ").isprintable():
         return headers.literal(name, text.replace("\t", " "))
     return headers.encoded(name, text, ascii_only=False)

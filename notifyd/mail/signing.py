@@ -28,13 +28,12 @@ class SigningKey:
         """Raises ValueError. Tools for DKIM write an Ed25519 key as PEM, or as its 32 bytes in base64."""
         self.domain = domain
         self.selector = selector
+        key: object
         try:
-            is_pem = "-----" in private_key
-            key = (
-                load_pem_private_key("\n".join(private_key.splitlines()).encode(), password=None)
-                if is_pem
-                else ed25519.Ed25519PrivateKey.from_private_bytes(b64decode(private_key.strip(), validate=True))
-            )
+            if "-----" in private_key:
+                key = load_pem_private_key("\n".join(private_key.splitlines()).encode(), password=None)
+            else:
+                key = ed25519.Ed25519PrivateKey.from_private_bytes(b64decode(private_key.strip(), validate=True))
         except (ValueError, TypeError, UnsupportedAlgorithm):
             key = None
         if not isinstance(key, rsa.RSAPrivateKey | ed25519.Ed25519PrivateKey):
@@ -43,10 +42,8 @@ class SigningKey:
         self.algorithm = "rsa-sha256" if isinstance(key, rsa.RSAPrivateKey) else "ed25519-sha256"
 
     def weakness(self) -> str | None:
-        if isinstance(self._key, rsa.RSAPrivateKey) and self._key.key_size < MIN_RSA_BITS:
-            return (
-                f"the RSA key has {self._key.key_size} bits, and receivers ignore any under {MIN_RSA_BITS:,}; use 2,048"
-            )
+        if isinstance(self._key, rsa.RSAPrivateKey) and (bits := self._key.key_size) < MIN_RSA_BITS:
+            return f"the RSA key has {bits} bits, and receivers ignore any under {MIN_RSA_BITS:,}; use 2,048"
         return None
 
     def sign(self, data: bytes) -> bytes:
@@ -69,7 +66,7 @@ class Signer:
         return b"".join(_signature(key, names, signed, body_hash) for key in keys)
 
     def _keys_for(self, domain: str) -> list[SigningKey]:
-        """Of the domain or its nearest parent, the first of each algorithm. Few receivers know Ed25519."""
+        """The domain's keys, or its nearest parent's. The first of each algorithm, since few receivers know Ed25519."""
         fitting = [key for key in self._keys if f".{domain}".endswith(f".{key.domain}")]
         nearest = max((key.domain for key in fitting), key=len, default=None)
         return list({key.algorithm: key for key in reversed(fitting) if key.domain == nearest}.values())
@@ -83,7 +80,7 @@ def _signed_fields(head: bytes) -> tuple[list[str], bytes]:
         if names.count(lowered := name.lower().decode()) < _MOST_OF_ONE_NAME:
             names.append(lowered)
             lines.append(_relaxed(name, value) + b"\r\n")
-    # From once more than it appears, so that nobody can add a second one.
+    # The From header is listed one extra time, so that nobody can add a second one.
     return [*names, "from"], b"".join(lines)
 
 

@@ -23,7 +23,7 @@ MAX_ENTRIES = 4000
 
 _QUOTED = r'"(?:[^"\\]|\\.)*+"'
 _COMMENT = r"\([^()]*+\)"
-# An escaped quote starts nothing. Else each one would be followed to the end of the text, in search of its partner.
+# An escaped quote doesn't open a string. Otherwise each one would cause a search to the end of the text.
 _ENTRY = re.compile(rf'(?:{_QUOTED}|{_COMMENT}|[^,;"(\\]++|\\[\\"]|["(\\])++', re.DOTALL)
 _GROUP_NAME = re.compile(rf'(?:{_QUOTED}|[^"<>@():])++:\s*+', re.DOTALL)
 _MAILTO = re.compile(r"mailto:\s*+([^@]*+@[^?]*+)(?:\?\S*+)?", re.IGNORECASE)
@@ -45,7 +45,7 @@ class AddressError(ValueError):
 class Mailbox(NamedTuple):
     name: str
     address: str
-    """As it goes on the wire: the domain is lower-case ASCII."""
+    """In the form that SMTP uses: the domain is lower-case ASCII."""
 
     @property
     def domain(self) -> str:
@@ -57,22 +57,14 @@ class Recipients(NamedTuple):
     cc: list[Mailbox]
     bcc: list[Mailbox]
     unusable: dict[str, str]
-    """The entries that are no address, each with the reason."""
+    """The entries that are not valid addresses, each with the reason."""
 
     def addresses(self) -> list[str]:
         return [each.address for each in self.to + self.cc + self.bcc]
 
 
-def parse_list(text: str) -> list[Mailbox]:
-    """Every mailbox in a list separated by commas or semicolons."""
-    mailboxes, unusable = parse_what_can_be(text)
-    if unusable:
-        raise AddressError(next(iter(unusable.values())))
-    return mailboxes
-
-
-def parse_what_can_be(text: str) -> tuple[list[Mailbox], dict[str, str]]:
-    """The mailboxes of a list, and its other entries, each with what is wrong with it."""
+def parse_list(text: str) -> tuple[list[Mailbox], dict[str, str]]:
+    """Splits at commas and semicolons. Returns the valid mailboxes, and the invalid entries with their problems."""
     mailboxes, unusable = [], {}
     may_be_half_a_name = False
     for entry in _entries(text):
@@ -90,7 +82,9 @@ def parse_what_can_be(text: str) -> tuple[list[Mailbox], dict[str, str]]:
 
 
 def parse_one(text: str) -> Mailbox:
-    mailboxes = parse_list(text)
+    mailboxes, unusable = parse_list(text)
+    if unusable:
+        raise AddressError(next(iter(unusable.values())))
     if len(mailboxes) != 1:
         raise AddressError(f"needs exactly one address, and has {len(mailboxes)}")
     return mailboxes[0]
@@ -110,11 +104,11 @@ def ascii_domain(domain: str) -> str:
 
 
 def spellings(address: str) -> list[str]:
-    """The ways in which somebody may have written a wire address, beyond the case of its ASCII letters."""
+    """The ways in which somebody may have written this address, apart from the case of its ASCII letters."""
     if address.isascii() and "xn--" not in address and '"' not in address:
         return [address]
     local_part, _, domain = address.rpartition("@")
-    # PostgreSQL's lower() knows no other letters in the C locale.
+    # In the C locale, PostgreSQL's lower() changes only ASCII letters. So the usual cases of the others are listed.
     domains = {domain}
     with contextlib.suppress(UnicodeError):
         domains |= {(decoded := idna.decode(domain)), _upper(decoded), decoded[0].upper() + decoded[1:]}
@@ -123,12 +117,12 @@ def spellings(address: str) -> list[str]:
 
 
 def _upper(text: str) -> str:
-    """Straße and STRASSE are two domains."""
+    """Keeps ß, since straße and STRASSE are different domains."""
     return "".join(each if each == "ß" else each.upper() for each in text)
 
 
 def _entries(text: str) -> Iterator[str]:
-    """Without the name of a group, as in `Team: ana@example.com, bo@example.com;`."""
+    """The list's entries, without the name of a group, as in `Team: ana@example.com, bo@example.com;`."""
     last_semicolon, ends_with_one = text.rfind(";"), text.rstrip().endswith(";")
     for number, found in enumerate(_ENTRY.finditer(text)):
         if number == MAX_ENTRIES:
@@ -153,7 +147,7 @@ def _mailbox(entry: str) -> Mailbox:
 def _address(text: str) -> str:
     local_part, at, domain = (unquote(link[1]) if (link := _MAILTO.fullmatch(text)) else text).rpartition("@")
     if not at:
-        raise AddressError("is not an address (a name with a comma needs double quotes round it)")
+        raise AddressError("is not an address (a name with a comma needs double quotes around it)")
     if not _LOCAL_PART.fullmatch(local_part):
         if not _MISPLACED_DOTS.fullmatch(local_part):
             raise AddressError("is not a valid address")
@@ -188,7 +182,7 @@ def _without_needed_quotes(found: re.Match[str]) -> str:
 
 
 def decoded_words(text: str) -> str:
-    """Helpers such as email.utils.formataddr hand applications text that is encoded already."""
+    """Decodes RFC 2047 words. Applications get such text from helpers such as email.utils.formataddr."""
     if "=?" not in text or len(text) > MAX_ENTRY_LENGTH:
         return text
     decoded = str(email.policy.default.header_factory("Subject", text))
@@ -196,7 +190,7 @@ def decoded_words(text: str) -> str:
 
 
 def whole_address(text: str | None) -> str | None:
-    """As it goes on the wire. None for a part of one, such as @example.com or ana@example."""
+    """The address in the form that SMTP uses. None for a part of one, such as @example.com or ana@example."""
     try:
         mailbox = parse_one(text or "")
     except AddressError:

@@ -1,1 +1,1 @@
-"""Who must not be mailed, and the link by which people say so."""
+"""Who must not be mailed, and the unsubscribe link."""

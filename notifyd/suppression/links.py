@@ -1,6 +1,6 @@
-"""The token in an unsubscribe link: who and from what, encrypted with a key that the database holds.
+"""The token in an unsubscribe link. It holds the address and the category, encrypted with a key in the database.
 
-So a send writes nothing for it, every try gives the same token, and no retention can make a link go dead.
+So sending stores nothing for it, every try gives the same token, and a link still works after its row is deleted.
 """
 
 import base64
@@ -32,7 +32,7 @@ class Subscription(NamedTuple):
 
 
 class LinkTokens:
-    """Both methods raise DatabaseError, until the key has been read once."""
+    """Both methods may raise DatabaseError, until the key has been read and cached."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -55,5 +55,5 @@ class LinkTokens:
     @functools.cached_property
     def _cipher(self) -> AESSIV:
         if not (secret := self._database.value("SELECT secret FROM notifyd.link_key")):
-            raise DatabaseError("notifyd.link_key is empty: restore it from a backup, or older links stay dead")
+            raise DatabaseError("notifyd.link_key is empty: restore it from a backup, or older links won't work")
         return AESSIV(hashlib.sha512(secret.encode()).digest())

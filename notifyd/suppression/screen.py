@@ -1,6 +1,6 @@
 """Which recipients must not get a mail. They are looked up just before it is built.
 
-Only `blocked` stops a mail that has no category, and notifyd never sets that by itself. So a password reset goes.
+Only `blocked` stops a mail that has no category, such as a password reset. notifyd never sets `blocked` by itself.
 """
 
 import contextlib
@@ -14,13 +14,13 @@ from notifyd.model.claimed import Claimed
 from notifyd.store import suppressions
 from notifyd.store.database import Database, Found
 
-_FRESH_FOR = 0.25
-_MOST_AHEAD = 2000
+_CACHE_SECONDS = 0.25
+_MAX_PREFETCH = 2000
 _IN_WORDS = {"blocked": "is blocked", "bounce": "has bounced as a bad address", "complaint": "has complained"}
 
 
 class Screen:
-    """Shared by all senders. A query for each mail would halve the rate, so each one covers the rows to come."""
+    """Shared by all senders. A query for each mail would halve the rate, so one query covers all claimed rows."""
 
     def __init__(self, database: Database, claimed_rows: Callable[[], Iterable[Claimed]]) -> None:
         self._database = database
@@ -33,16 +33,16 @@ class Screen:
         """Those who must not get this mail, each with the reason. Raises DatabaseError."""
         with self._lock:
             now = time.monotonic()
-            if any(address not in self._known or now - self._known[address][0] > _FRESH_FOR for address in addresses):
-                self._known = {address: each for address, each in self._known.items() if now - each[0] <= _FRESH_FOR}
-                wanted = {*addresses, *itertools.islice(self._to_come(), _MOST_AHEAD)} - self._known.keys()
-                self._known |= {
-                    who: (now, found) for who, found in suppressions.of_each(self._database, wanted).items()
-                }
+            oldest = now - _CACHE_SECONDS
+            if any(address not in self._known or self._known[address][0] < oldest for address in addresses):
+                self._known = {address: each for address, each in self._known.items() if each[0] >= oldest}
+                wanted = {*addresses, *itertools.islice(self._claimed_addresses(), _MAX_PREFETCH)} - self._known.keys()
+                for address, entries in suppressions.of_each(self._database, wanted).items():
+                    self._known[address] = now, entries
             found = [(address, each) for address in addresses for each in self._known[address][1]]
         return {address: in_words(each) for address, each in found if _stops(each, category)}
 
-    def _to_come(self) -> Iterator[str]:
+    def _claimed_addresses(self) -> Iterator[str]:
         for claimed in self._claimed_rows():
             if claimed.content:
                 with contextlib.suppress(InvalidMail):
@@ -58,7 +58,7 @@ def _stops(suppression: Found, category: str | None) -> bool:
 
 
 def in_words(suppression: Found) -> str:
-    """To follow the address."""
+    """The rest of a sentence that starts with the address."""
     category = (suppression["category"] or "").strip()
     return _IN_WORDS.get(suppression["reason"]) or f"has unsubscribed from {category or 'every category'}"
 

@@ -1,1 +1,1 @@
-"""Mail that is written from Jinja files. It meets the processor in `prepare`."""
+"""Rendering a mail's subject and bodies from Jinja files."""

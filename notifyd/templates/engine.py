@@ -49,7 +49,7 @@ class Job:
 
 
 job: ContextVar[Job] = ContextVar("job")
-"""Not a variable of the template, since an imported macro would not see that."""
+"""A context variable, since an imported macro can't see the template's variables."""
 
 
 def check_length(length: int, limit: int = MAX_LENGTH) -> None:
@@ -58,7 +58,7 @@ def check_length(length: int, limit: int = MAX_LENGTH) -> None:
 
 
 class Null(jinja2.ChainableUndefined):
-    """JSON's null. Python's None would print its name, wherever a filter or `~` makes text of it."""
+    """JSON's null. Python's None would print as "None" wherever a filter or `~` turns it into text."""
 
     def __init__(self) -> None:
         super().__init__("a value is null")
@@ -94,7 +94,7 @@ class _Missing(jinja2.StrictUndefined):
 
 class _Compiler(CodeGenerator):
     def visit_Const(self, node: nodes.Const, frame: Frame) -> None:
-        """The data's numbers are decimals, and a float 0.1 would differ from theirs."""
+        """The data's numbers are decimals, so a literal such as 0.1 must be one too, or they would differ."""
         if isinstance(node.value, float):
             self.write(f"environment.decimal({str(node.value)!r})")
         else:
@@ -106,7 +106,7 @@ class _Compiler(CodeGenerator):
 
 
 class Engine(SandboxedEnvironment):
-    """HTML and text each have one, so that a shared macro is escaped by where it is used and not by its file's name."""
+    """There is one for HTML and one for text. So a shared macro is escaped by where it is used, not by its name."""
 
     code_generator_class = _Compiler
     decimal = Decimal
@@ -128,7 +128,7 @@ class Engine(SandboxedEnvironment):
         self.policies["json.dumps_kwargs"] = {"default": lambda value: None if value is NULL else str(value)}
 
     def preprocess(self, source: str, name: str | None = None, filename: str | None = None) -> str:
-        """A line with nothing but tags leaves no empty line. Any other keeps its end, which trim_blocks would take."""
+        """Applies trim_blocks only to lines that hold nothing but tags. Other lines keep their line break."""
         return "\n".join(
             f"{line[:-2]}+%}}" if _ENDS_IN_A_TAG.search(line) and _TAG.sub("", line).strip() else line
             for line in source.split("\n")
@@ -164,7 +164,7 @@ class Engine(SandboxedEnvironment):
             if operator == "*" and isinstance(repeated, str | list) and isinstance(times, int):
                 check_length(len(repeated) * times)
         left, right = (Decimal(str(each)) if isinstance(each, float) else each for each in (left, right))
-        if operator == "/":  # a third has no exact form, and would get as many digits as the longest sum of money
+        if operator == "/":  # at the usual precision, or 1/3 would print with hundreds of digits
             return DefaultContext.divide(left, right)
         return super().call_binop(context, operator, left, right)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 from jinja2.loaders import split_template_path
 
-from notifyd.mail.content import is_a_name
+from notifyd.mail.content import is_template_name
 
 Version = tuple[int, int, int]
 
@@ -21,7 +21,7 @@ class Folder(jinja2.BaseLoader):
         self._listed: dict[str, tuple[Version, dict[str, str]]] = {}
 
     def versions(self, name: str) -> dict[str, str]:
-        """The files for a name such as reset/body.html, by language. That name itself has the language ""."""
+        """The files for a name such as reset/body.html, by language. The file with no language has the key ""."""
         *folders, file = split_template_path(name) or [""]
         folder = "/".join([str(self.path), *folders])
         if not (version := _version(folder)):
@@ -29,7 +29,7 @@ class Folder(jinja2.BaseLoader):
         if (known := self._listed.get(name)) and known[0] == version:
             return known[1]
         found = self._list(folder, folders, file)
-        # A file's time is coarse, so a folder that has only just changed may change again unseen.
+        # Timestamps are coarse, so a second change soon after the first may not show. Cache only an older listing.
         if time.time_ns() - version[-1] > _SETTLED_NS:
             self._listed[name] = version, found
         return found
@@ -57,11 +57,11 @@ class Folder(jinja2.BaseLoader):
 
     def list_templates(self) -> list[str]:
         files = (each.relative_to(self.path) for each in self.path.rglob("*") if each.suffix in (".txt", ".html"))
-        return sorted(each.as_posix() for each in files if is_a_name(each.as_posix()))
+        return sorted(each.as_posix() for each in files if is_template_name(each.as_posix()))
 
 
 def _version(file: Path | str) -> Version | None:
-    """More than the time of change, which a deployment may keep as it was."""
+    """Doesn't rely on the modification time, which a deployment may preserve."""
     try:
         status = os.stat(file)  # noqa: PTH116
     except (FileNotFoundError, NotADirectoryError):

@@ -21,7 +21,7 @@ _WORDS_AND_SPACES = re.compile(r"(\s+)")
 
 
 def number(value: object, digits: int | None = None) -> str:
-    """With all its digits, unless that many decimals are asked for."""
+    """With `digits` decimal places, or with all of them if `digits` is not given."""
     locale = job.get().locale
     if digits is None:
         return numbers.format_decimal(_decimal(value), locale=locale, decimal_quantization=False)
@@ -30,9 +30,8 @@ def number(value: object, digits: int | None = None) -> str:
 
 
 def currency(value: object, code: str) -> str:
-    return numbers.format_currency(
-        _decimal(value), str(code).upper(), locale=job.get().locale, decimal_quantization=False
-    )
+    locale = job.get().locale
+    return numbers.format_currency(_decimal(value), str(code).upper(), locale=locale, decimal_quantization=False)
 
 
 def date(value: object, tz: str | None = None, format: str = "medium") -> str:
@@ -53,7 +52,7 @@ def plural(value: object, one: str | None = None, other: str | None = None, **mo
 
 @jinja2.pass_eval_context
 def urlize(context: EvalContext, value: str, *arguments: Any, **keywords: Any) -> str:
-    """Jinja's own takes quadratic time for a word, so it gets one at a time, and no very long one."""
+    """Jinja's own urlize takes quadratic time in a word's length. So it gets one word at a time, and no long one."""
     pieces = []
     for word in _WORDS_AND_SPACES.split(value if isinstance(value, str) else str(value)):
         may_be_a_link = len(word) <= _LONGEST_LINK and any(each in word for each in ".:")
@@ -91,7 +90,7 @@ def _moment(value: object, tz: str | None) -> dt.datetime:
 
 
 def _as_filter(function: Callable[..., str]) -> Callable[..., Any]:
-    @jinja2.pass_context  # else Jinja would work out a constant once, in the first reader's locale
+    @jinja2.pass_context  # otherwise Jinja would evaluate a constant only once, in the first reader's locale
     def unless_null(_: object, value: object, *arguments: Any, **keywords: Any) -> Any:
         return NULL if value is NULL else function(value, *arguments, **keywords)
 

@@ -1,4 +1,4 @@
-"""What mail readers need of HTML: the styles inline, and a text part beside it."""
+"""Preparing HTML for mail programs: inlining its styles, and making a plain-text version."""
 
 import re
 
@@ -26,7 +26,7 @@ def as_text(html: str) -> str:
         address, words = link.get("href", "").strip(), link.text_content().strip()
         if address.removeprefix("mailto:") not in ("", words) and not address.startswith("#"):
             link.tail = f" ( {''.join(address.split())} ){link.tail or ''}"
-    # Inscriptis decodes the text once more, which would take the &times in a link's &timestamp for a sign.
+    # Inscriptis decodes the text once more, and would read the &times in a link's &timestamp as an entity.
     for element in page.iter():
         element.text, element.tail = (each and each.replace("&", "&amp;") for each in (element.text, element.tail))
     lines = (line.strip() for line in Inscriptis(page).get_text().splitlines())

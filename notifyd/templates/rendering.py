@@ -1,11 +1,11 @@
-"""From a row's template, data and locale to its subject and bodies; and trials of that, for `templates check`."""
+"""Rendering a row's subject and bodies. Also the test renderings of `templates check` and `templates preview`."""
 
 import contextlib
 import decimal
 import functools
 import json
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,20 +29,20 @@ from notifyd.templates.formats import FILTERS
 MAX_DATA_LENGTH = 5_000_000
 MAX_SUBJECT_LENGTH = 10_000
 FILES = {"subject": "subject.txt", "body_text": "body.txt", "body_html": "body.html"}
-
-_ENOUGH_DIGITS = 250
 EXAMPLE = "example.json"
+
+_DECIMAL_PRECISION = 250
 
 
 class Templates:
-    def __init__(self, path: Path, usual_locale: str) -> None:
+    def __init__(self, path: Path, default_locale: str) -> None:
         self.folder = Folder(path)
-        self._usual_locale = usual_locale
+        self._default_locale = default_locale
         self._html, self._text = (Engine(self.folder, FILTERS, is_html=each) for each in (True, False))
 
     def render(self, content: Content, supplied: Mapping[str, Any]) -> dict[str, str]:
-        """The columns that the row lacks. Raises RenderingFailed, or InvalidMail if no template could help."""
-        name, locale = (content.template or "").strip(), (content.locale or "").strip() or self._usual_locale
+        """Renders the columns that the row lacks. Raises RenderingFailed, or InvalidMail if the row is at fault."""
+        name, locale = (content.template or "").strip(), (content.locale or "").strip() or self._default_locale
         check_template_and_locale(name, locale)
         variables = _variables(content.data)
         if content.digest_key:  # a digest of one
@@ -60,25 +60,25 @@ class Templates:
         if "subject" not in whole:
             raise RenderingFailed(f"template {name}: there is no {name}/subject.txt in templates.path")
         if "body_text" not in whole:
-            with _naming_the_place(f"{name}/body.html"):
+            with _locating_errors(f"{name}/body.html"):
                 check_length(len(whole["body_html"]))
                 rendered["body_text"] = html.as_text(whole["body_html"])
         return rendered
 
     def compile(self, file: str) -> None:
         """Raises RenderingFailed."""
-        with _naming_the_place(file):
+        with _locating_errors(file):
             self._engine_for(file).get_template(file)
 
     def _file(self, name: str, locale: str, variables: Mapping[str, Any]) -> str | None:
         """None if there is no such file."""
-        languages = [*fallbacks(locale), "", *fallbacks(self._usual_locale)]
-        with _naming_the_place(name):
+        languages = [*fallbacks(locale), "", *fallbacks(self._default_locale)]
+        with _locating_errors(name):
             if not (chosen := self.folder.choose(name, languages)):
                 return None
         language, file = chosen
-        job.set(Job(_known(locale, self._usual_locale), _known(language, self._usual_locale), languages))
-        with _naming_the_place(file), decimal.localcontext(prec=_ENOUGH_DIGITS):
+        job.set(Job(_known(locale, self._default_locale), _known(language, self._default_locale), languages))
+        with _locating_errors(file), decimal.localcontext(prec=_DECIMAL_PRECISION):
             engine = self._engine_for(file)
             text = engine.get_template(file).render(variables)
             if file.endswith(".html"):
@@ -91,6 +91,37 @@ class Templates:
 
     def _engine_for(self, file: str) -> Engine:
         return self._html if file.endswith(".html") else self._text
+
+
+def preview(templates: Templates, name: str, data: Path | None, locale: str | None) -> dict[str, str]:
+    """Raises RenderingFailed."""
+    try:
+        text = data.read_text(encoding="utf-8-sig") if data else None
+        content = Content(None, template=name, data=text, locale=locale)
+        return templates.render(content, {"unsubscribe_url": "https://example.com/unsubscribe"})
+    except (InvalidMail, OSError, UnicodeError) as error:
+        raise RenderingFailed(f"template {name}: {error}") from None
+
+
+def trials(templates: Templates) -> Iterator[tuple[str, str | None]]:
+    """Compiles each file, and renders each example in each language. Yields what was tried, and its error or None."""
+    folder = templates.folder
+    for file in folder.list_templates():
+        yield file, _error_of(templates.compile, file)
+    for example in sorted(folder.path.glob(f"*/**/{EXAMPLE}")):
+        name = example.parent.relative_to(folder.path).as_posix()
+        languages = {each for file in FILES.values() for each in folder.versions(f"{name}/{file}") if fallbacks(each)}
+        for language in [] if name.startswith(".") else [None, *sorted(languages)]:
+            trial = f"{name}/{EXAMPLE}" + (f", in {language}" if language else "")
+            yield trial, _error_of(preview, templates, name, example, language)
+
+
+def _error_of(function: Callable[..., object], *arguments: object) -> str | None:
+    try:
+        function(*arguments)
+    except RenderingFailed as error:
+        return str(error)
+    return None
 
 
 def _variables(data: str | None) -> dict[str, Any]:
@@ -110,56 +141,23 @@ def _variables(data: str | None) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=500)
-def _known(locale: str, usual: str) -> Locale:
-    """The nearest for which there are formats."""
-    for each in (*fallbacks(locale), *fallbacks(usual)):
+def _known(locale: str, default: str) -> Locale:
+    """The nearest locale that Babel has formats for."""
+    for each in (*fallbacks(locale), *fallbacks(default)):
         with contextlib.suppress(UnknownLocaleError, ValueError):
             return Locale.parse(each, sep="-")
     return Locale("en")
 
 
 @contextlib.contextmanager
-def _naming_the_place(file: str) -> Iterator[None]:
+def _locating_errors(file: str) -> Iterator[None]:
+    """Turns any error into a RenderingFailed that names the file and the line."""
     try:
         yield
     except Exception as error:  # a template can raise whatever Python can
-        # Jinja puts a frame for each template's line into the traceback.
-        frames = traceback.walk_tb(error.__traceback__)
-        lines = [
-            f"{each.f_code.co_filename}, line {line}"
-            for each, line in frames
-            if "__jinja_exception__" in each.f_globals
-        ]
+        place = file
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if "__jinja_exception__" in frame.f_globals:  # Jinja adds such a frame for each template's line
+                place = f"{frame.f_code.co_filename}, line {line}"
         cause = error.message if isinstance(error, jinja2.TemplateError) else f"{type(error).__name__}: {error}"
-        raise RenderingFailed(excerpt(f"template {lines[-1] if lines else file}: {cause}")) from None
-
-
-def preview(templates: Templates, name: str, data: Path | None, locale: str | None) -> dict[str, str]:
-    """Raises RenderingFailed."""
-    try:
-        text = data.read_text(encoding="utf-8-sig") if data else None
-        content = Content(None, template=name, data=text, locale=locale)
-        return templates.render(content, {"unsubscribe_url": "https://example.com/unsubscribe"})
-    except (InvalidMail, OSError, UnicodeError) as error:
-        raise RenderingFailed(f"template {name}: {error}") from None
-
-
-def trials(templates: Templates) -> Iterator[tuple[str, str | None]]:
-    """Compiles each file, and renders each example in each language. Yields what was tried, and what went wrong."""
-    folder = templates.folder
-    for file in folder.list_templates():
-        try:
-            templates.compile(file)
-            yield file, None
-        except RenderingFailed as error:
-            yield file, str(error)
-    for example in sorted(folder.path.glob(f"*/**/{EXAMPLE}")):
-        name = example.parent.relative_to(folder.path).as_posix()
-        languages = {each for file in FILES.values() for each in folder.versions(f"{name}/{file}") if fallbacks(each)}
-        for language in [] if name.startswith(".") else [None, *sorted(languages)]:
-            trial = f"{name}/{EXAMPLE}" + (f", in {language}" if language else "")
-            try:
-                preview(templates, name, example, language)
-                yield trial, None
-            except RenderingFailed as error:
-                yield trial, str(error)
+        raise RenderingFailed(excerpt(f"template {place}: {cause}")) from None

@@ -1,1 +1,1 @@
-"""`notifyd web`, a process of its own: the unsubscribe link for the public, and the pages for support."""
+"""`notifyd web`, a separate process. It serves the public unsubscribe link, and the pages for support staff."""

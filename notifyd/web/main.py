@@ -1,4 +1,4 @@
-"""The life of `notifyd web`."""
+"""Starting and stopping `notifyd web`."""
 
 import contextlib
 import signal
@@ -22,15 +22,14 @@ _STATEMENT_TIMEOUT = 5
 
 
 def serve(settings: CommonSettings, path: Path) -> None:
-    """Until SIGTERM or SIGINT. Raises SettingsError, SchemaError, or DatabaseError if the schema may not be read."""
-    stop = {signal.SIGTERM, signal.SIGINT}
+    """Runs until SIGTERM or SIGINT. Raises SettingsError, SchemaError, or DatabaseError if a GRANT is missing."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    for number in stop:
+    for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         database = Database(settings.database.url, timeout=_STATEMENT_TIMEOUT)
         apps = _apps(settings, database, path)
-        with contextlib.suppress(DatabaseDown):  # no reason to exit: each request says so
+        with contextlib.suppress(DatabaseDown):  # keep running: each request reports it
             require_current_schema(database)
         for key, (app, address) in apps.items():
             try:
@@ -54,7 +53,7 @@ def _apps(settings: CommonSettings, database: Database, path: Path) -> dict[str,
     if settings.web.listen:
         if not (settings.web.password and settings.web.password.get_secret_value()):
             raise SettingsError(path, "web.password: is required (or password_file)")
-        from notifyd.web.pages import pages_app  # the public listener alone has no use for SQLAlchemy
+        from notifyd.web.pages import pages_app  # loads SQLAlchemy, which the unsubscribe link doesn't need
 
         apps["web"] = pages_app(settings), settings.web.listen
     if not apps:

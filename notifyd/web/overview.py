@@ -1,4 +1,4 @@
-"""What the first page says: what needs a person, and the last day as a chart."""
+"""The overview page: the problems that need attention, and a chart of the last day."""
 
 import contextlib
 from collections import Counter
@@ -13,12 +13,11 @@ from notifyd.config.settings import CommonSettings
 from notifyd.store import refusals, routes, suppressions
 from notifyd.store.database import Database, TimedOut
 
-TONES = {"done": "good", "sent": "good"} | dict.fromkeys(
-    ["partial", "uncertain", "deferred", "delayed", "bounce"], "warn"
-)
+TONES = {"done": "good", "sent": "good"}
+TONES |= dict.fromkeys(["partial", "uncertain", "deferred", "delayed", "bounce"], "warn")
 TONES |= dict.fromkeys(["rejected", "expired", "bounced", "complained", "complaint", "blocked"], "bad")
 
-_LATE = 900
+_LATE_SECONDS = 900
 _GIVEN_UP = {"uncertain": "may or may not have been sent", "expired": "expired unsent"}
 
 
@@ -27,27 +26,17 @@ class Problem(NamedTuple):
     link: str | None = None
 
 
-class Bar(NamedTuple):
-    hour: str
-    counts: dict[str, int]
-    """By tone, from the bottom up."""
-
-    @property
-    def total(self) -> int:
-        return sum(self.counts.values())
-
-
 def overview(database: Database, settings: CommonSettings) -> Report:
-    """A part that there was no time for is None."""
+    """A part whose query timed out is None."""
     queue = hours = errors = None
     problems = [
-        Problem(f"Row {each['id']}: {refusal_in_words(each)}", f"mail/{each['id']}")
+        Problem(f"Mail {each['id']}: {refusal_in_words(each)}", f"mail/{each['id']}")
         for each in refusals.current(database)
     ]
     has_daemon = bool(routes.served(database))
     with contextlib.suppress(TimedOut):
         queue = queue_state(database, settings)
-        problems += _of_the_queue(queue, has_daemon)
+        problems += _queue_problems(queue, has_daemon)
     with contextlib.suppress(TimedOut):
         errors = reports.commonest_errors(database)
     came_back = {}
@@ -60,30 +49,30 @@ def overview(database: Database, settings: CommonSettings) -> Report:
         for status, words in _GIVEN_UP.items()
         if outcomes[status]
     ]
-    bars = [_bar(each) for each in hours or []]
     return {
         "queue": queue,
         "errors": errors,
-        "bars": bars,
+        "bars": [_bar(each) for each in hours or []],
         "outcomes": outcomes,
         "came_back": came_back,
         "problems": problems,
     }
 
 
-def _of_the_queue(queue: Report, has_daemon: bool) -> Iterator[Problem]:
+def _queue_problems(queue: Report, has_daemon: bool) -> Iterator[Problem]:
     if queue["due"] and not has_daemon:
         yield Problem("Mail is due, and no daemon is running")
     for name, route in queue["routes"].items():
         yield from (Problem(words[0].upper() + words[1:]) for words in holdups_in_words(name, route).values())
-        if (age := route["oldest_due_age_s"] or 0) > _LATE:
+        if (age := route["oldest_due_age_s"] or 0) > _LATE_SECONDS:
             yield Problem(f"Mail on the route {name} has been due for {span(age)}", "search?status=incomplete")
     for slow in queue["relays_slow"]:
-        yield Problem(f"Relay {slow['relay']} has left {slow['dots']} unanswered, for up to {span(slow['oldest_s'])}")
+        yield Problem(f"Relay {slow['relay']} is slow: {slow['dots']} unanswered, for up to {span(slow['oldest_s'])}")
 
 
-def _bar(hour: Report) -> Bar:
+def _bar(hour: Report) -> Report:
+    """One bar of the chart. Its parts are stacked in this order, from the bottom up."""
     counts = dict.fromkeys(["good", "plain", "warn", "bad"], 0)
     for status, count in hour["outcomes"].items():
         counts[TONES.get(status, "plain")] += count
-    return Bar(hour["hour"], counts)
+    return {"hour": hour["hour"], "counts": counts, "total": sum(counts.values())}

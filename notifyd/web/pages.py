@@ -11,6 +11,7 @@ from markupsafe import Markup
 from werkzeug.exceptions import HTTPException, NotFound
 
 from notifyd.admin import exporting, reports, story, wording
+from notifyd.admin.filters import BadField
 from notifyd.config.settings import CommonSettings, WebSettings
 from notifyd.mail.headers import parameter
 from notifyd.model.addresses import whole_address
@@ -22,7 +23,7 @@ from notifyd.store.database import DatabaseDown, DatabaseError, TimedOut
 from notifyd.store.fragments import LAST_ID
 from notifyd.web import sandbox, searching
 from notifyd.web.overview import TONES, overview
-from notifyd.web.searching import TimeLimitedDatabase, start_the_clock
+from notifyd.web.searching import TimeLimitedDatabase, set_deadline
 
 _STATEMENT_TIMEOUT = 20
 _BODY_SECONDS = 15
@@ -40,14 +41,14 @@ _TOKEN = re.compile(r"(?<=/)[\w-]{64,}", re.ASCII)
 
 def pages_app(settings: CommonSettings) -> Flask:
     app = Flask("pages", root_path=str(Path(__file__).parent))
-    app.url_map.merge_slashes = False  # which would redirect, and lose a proxy's prefix
+    app.url_map.merge_slashes = False  # merging redirects, and the redirect would lose a proxy's prefix
     app.jinja_options = {"trim_blocks": True, "lstrip_blocks": True, "finalize": _as_text(settings.web)}
     app.jinja_env.globals.update(wording=wording, tones=TONES, statuses=list(Status), with_fields=_with_fields)
     app.context_processor(lambda: {"root": "../" * (request.path.count("/") - 1) or "./"})
-    app.before_request(lambda: _refusal(settings.web))
-    app.before_request(start_the_clock)
+    app.before_request(lambda: _require_login(settings.web))
+    app.before_request(set_deadline)
     app.after_request(_with_headers)
-    app.register_error_handler(Exception, _failure)
+    app.register_error_handler(Exception, _error_page)
 
     pages = _Pages(settings)
     app.add_url_rule("/", view_func=pages.overview)
@@ -74,7 +75,7 @@ class _Pages:
         address = whole_address(wanted.text or wanted.recipient)
         stopped = suppressions.of_any(self._database, [address]) if address else []
         page = searching.mails(self._database, wanted, searching.position(request.args))
-        start_the_clock(0.1)
+        set_deadline(0.1)
         story.add_feedback(self._database, page.rows)
         return render_template("search.html", page=page, is_filtered=bool(wanted), stopped=stopped)
 
@@ -92,33 +93,34 @@ class _Pages:
             raise NotFound(f"No mail has the id {row_id}. It was never committed, or janitor.retention has deleted it.")
         content: dict[str, Any] = {}
         if self._settings.web.show_bodies:
-            start_the_clock(_BODY_SECONDS)
+            set_deadline(_BODY_SECONDS)
             try:
                 content["reading"] = exporting.reading(self._database, self._settings, row_id)
             except exporting.NoMail as error:
                 content["no_mail"] = str(error)
-        return render_template("mail.html", row=row, facts=story.facts(row), standings=story.standings(row), **content)
-
-    def html(self, row_id: int) -> Response:
-        start_the_clock(_BODY_SECONDS)
-        mail = exporting.reading(self._database, self._settings, row_id)
-        return Response(
-            sandbox.shown(mail.html or "", mail.attachments), headers={"Content-Security-Policy": sandbox.POLICY}
+        return render_template(
+            "mail.html", row=row, facts=story.facts(row), people=story.recipient_results(row), **content
         )
 
+    def html(self, row_id: int) -> Response:
+        set_deadline(_BODY_SECONDS)
+        mail = exporting.reading(self._database, self._settings, row_id)
+        page = sandbox.shown(mail.html or "", mail.attachments)
+        return Response(page, headers={"Content-Security-Policy": sandbox.POLICY})
+
     def eml(self, row_id: int) -> Response:
-        start_the_clock(_BODY_SECONDS)
+        set_deadline(_BODY_SECONDS)
         return _download(f"mail-{row_id}.eml", exporting.export(self._database, self._settings, row_id))
 
     def attachment(self, row_id: int, number: int) -> Response:
-        start_the_clock(_BODY_SECONDS)
+        set_deadline(_BODY_SECONDS)
         files = exporting.reading(self._database, self._settings, row_id).attachments
         if not 0 < number <= len(files):
             raise NotFound("The mail has no such attachment.")
         return _download(files[number - 1].filename, files[number - 1].content)
 
 
-def _refusal(web: WebSettings) -> Response | None:
+def _require_login(web: WebSettings) -> Response | None:
     given = request.authorization
     if web.password and given and given.type == "basic":
         expected = f"{web.username}:{web.password.get_secret_value()}"
@@ -129,7 +131,7 @@ def _refusal(web: WebSettings) -> Response | None:
 
 
 def _as_text(web: WebSettings) -> Any:
-    """For every value on a page. A relay or a bounce may quote an unsubscribe link."""
+    """Makes every value on a page printable. Also hides unsubscribe tokens, which a relay or a bounce may quote."""
 
     def finalize(value: object) -> object:
         if value is None:
@@ -160,28 +162,27 @@ def _with_headers(response: Response) -> Response:
     return response
 
 
-def _failure(error: Exception) -> tuple[str, int]:
+def _error_page(error: Exception) -> tuple[str, int]:
+    code, title, words = _explain(error)
+    return render_template("failure.html", title=title, words=words), code
+
+
+def _explain(error: Exception) -> tuple[int, str, str]:
     match error:
-        case searching.BadField():
-            code, title, words = 400, "That search can't be read", f"{error}."
+        case BadField():
+            return 400, "That search can't be read", f"{error}."
         case NotFound() if error.description == NotFound.description:
-            code, title, words = 404, "Not found", "There is no such page."
+            return 404, "Not found", "There is no such page."
         case NotFound() | exporting.NoMail():
-            code, title, words = 404, "Not found", getattr(error, "description", None) or f"{error}."
+            return 404, "Not found", getattr(error, "description", None) or f"{error}."
         case HTTPException():
-            code, title, words = error.code or 400, error.name, "These pages only show; they change nothing."
+            return error.code or 400, error.name, "These pages are read-only."
         case TimedOut():
-            code, title, words = 503, "This was cut short", "The database took too long. Reload to try again."
+            return 503, "This was cut short", "The database took too long. Reload to try again."
         case DatabaseDown():
-            code, title, words = 503, "The database can't be reached", "No mail is lost meanwhile. Reload in a minute."
+            return 503, "The database can't be reached", "No mail is lost meanwhile. Reload in a minute."
         case DatabaseError():
             log.error("request_failed", error=str(error))
-            code, title, words = (
-                503,
-                "The database refused",
-                f"{error}. Check the role's GRANTs, and run `notifyd migrate`.",
-            )
-        case _:
-            log.error("request_failed", exc_info=error)
-            code, title, words = 500, "Something went wrong", "This is a bug in notifyd, and its log has the place."
-    return render_template("failure.html", title=title, words=words), code
+            return 503, "The database refused", f"{error}. Check the role's GRANTs, and run `notifyd migrate`."
+    log.error("request_failed", exc_info=error)
+    return 500, "Something went wrong", "This is a bug in notifyd. Its log has the details."

@@ -1,4 +1,4 @@
-"""A mail's HTML, made fit to show. The policy in its response is the guard; this removes what that can't stop."""
+"""Making a mail's HTML safe to show. The Content-Security-Policy does most of that, and this code does the rest."""
 
 import re
 from base64 import b64encode
@@ -16,7 +16,7 @@ POLICY = (
 )
 MAX_IMAGE_BYTES = 30_000_000
 
-# A browser connects ahead for some of these, whatever the policy says.
+# For some of these, a browser opens a connection in advance, whatever the policy says.
 _REMOVED = ("script", "link", "meta", "base", "iframe", "frame", "object", "embed", "noscript", "template")
 _CID = re.compile(r"cid:([^\s\"'<>()]{1,750}+)", re.IGNORECASE)
 
@@ -25,7 +25,7 @@ def shown(html: str, attachments: list[Attachment]) -> str:
     page = parse_html(html)
     lxml.etree.strip_elements(page, *_REMOVED, with_tail=False)
     for link in page.iter("a", "area"):
-        # It keeps its look and tells its address, but a click can't use up a reset link.
+        # A click must not use up a reset link. The address is shown as a tooltip instead.
         if address := link.get("href"):
             link.set("href", "#")
             link.set("title", "".join(filter(str.isprintable, address)))
@@ -37,6 +37,6 @@ def shown(html: str, attachments: list[Attachment]) -> str:
         if not (image := images.get(unquote(found[1]).lower())) or (room := room - len(image.content)) < 0:
             return found[0]
         kind = "image/svg+xml" if "svg" in f"{image.content_type}{image.filename[-4:]}" else "image/png"
-        return f"data:{kind};base64,{b64encode(image.content).decode()}"  # a browser tells the others by their bytes
+        return f"data:{kind};base64,{b64encode(image.content).decode()}"  # browsers detect every type but SVG
 
     return _CID.sub(inline, lxml.html.tostring(page, encoding="unicode", doctype="<!doctype html>"))

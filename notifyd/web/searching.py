@@ -3,7 +3,7 @@
 import contextlib
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,23 +11,35 @@ from flask import g
 from werkzeug.datastructures import MultiDict
 
 from notifyd.admin import reports, search
-from notifyd.admin.filters import Filter, parse_moment, parse_pair
+from notifyd.admin.filters import BadField, Filter, parse_filter
 from notifyd.admin.reports import Report
 from notifyd.model.rows import Status
 from notifyd.store.database import Database, Found, Script, TimedOut
 
 PAGE_ROWS = 50
-MAX_FIELD_LENGTH = 1000
-TEXT_FIELDS = ("recipient", "subject", "route", "category", "template", "key", "message_id")
-
-_FIRST_WINDOW = 20_000
-_QUICK = 0.1
 PAGE_SECONDS = 0.75
-_LEAST = 0.05
+MAX_FIELD_LENGTH = 1000
+
+_TEXT_FIELDS = ("recipient", "subject", "route", "category", "template", "key", "message_id", "since", "until")
+_FIRST_WINDOW = 20_000
+_QUICK_SECONDS = 0.1
+_SHORTEST_TIMEOUT = 0.05
 
 
-class BadField(Exception):
-    pass
+def set_deadline(seconds: float = PAGE_SECONDS) -> None:
+    g.deadline = time.monotonic() + seconds
+
+
+def _seconds_left() -> float:
+    return float(g.deadline - time.monotonic())
+
+
+class TimeLimitedDatabase(Database):
+    def execute(self, statement: str, values: Mapping[str, Any] | None = None, *, slow: bool = False) -> list[Found]:
+        """Raises TimedOut at the request's deadline."""
+        milliseconds = int(1000 * max(_seconds_left(), _SHORTEST_TIMEOUT))
+        settings = f"SET LOCAL statement_timeout = {milliseconds}; SET LOCAL jit = off; SET TRANSACTION READ ONLY;"
+        return super().execute(Script(settings + statement), values)
 
 
 class Page(NamedTuple):
@@ -39,35 +51,24 @@ class Page(NamedTuple):
 
 def field(form: MultiDict[str, str], name: str) -> str | None:
     if len(text := form.get(name, "").strip()) > MAX_FIELD_LENGTH or "\0" in text:
-        raise BadField(f"{name}: must be text of up to {MAX_FIELD_LENGTH:,} characters")
+        raise BadField(name, f"must be text of up to {MAX_FIELD_LENGTH:,} characters")
     return text or None
 
 
 def position(form: MultiDict[str, str]) -> int | None:
     if (text := field(form, "before")) and not re.fullmatch(r"-?[0-9]{1,18}", text):
-        raise BadField("before: must be an id")
+        raise BadField("before", "must be an id")
     return int(text) if text else None
 
 
 def filter_from(form: MultiDict[str, str]) -> Filter:
-    texts = {name: field(form, name) for name in TEXT_FIELDS}
-    with _reading("status"):
-        statuses = tuple(Status(each) for each in form.getlist("status") if each)
-    with _reading("since"):
-        since = parse_moment(field(form, "since"))
-    with _reading("until"):
-        until = parse_moment(field(form, "until"), days_later=1)
-    with _reading("metadata"):
-        metadata = (parse_pair(pair),) if (pair := field(form, "metadata")) else ()
-    return Filter(statuses=statuses, since=since, until=until, metadata=metadata, text=field(form, "q"), **texts)  # type: ignore[arg-type]
-
-
-@contextlib.contextmanager
-def _reading(name: str) -> Iterator[None]:
+    texts = {name: field(form, name) for name in _TEXT_FIELDS}
     try:
-        yield
+        statuses = tuple(Status(each) for each in form.getlist("status") if each)
     except ValueError as error:
-        raise BadField(f"{name}: {error}") from None
+        raise BadField("status", str(error)) from None
+    metadata = [pair] if (pair := field(form, "metadata")) else []
+    return parse_filter(statuses=statuses, metadata=metadata, text=field(form, "q"), **texts)
 
 
 def mails(database: Database, wanted: Filter, before: int | None) -> Page:
@@ -89,34 +90,18 @@ def mails(database: Database, wanted: Filter, before: int | None) -> Page:
 def in_windows(
     ids: range, before: int | None, find: Callable[[range, int], list[Report]], *, width: int = _FIRST_WINDOW
 ) -> Page:
-    """Asks for one range of ids after another, so that there is a place to go on from when the time is up."""
+    """Searches one range of ids after another. If time runs out, the next page can continue where this one stopped."""
     rows: list[Report] = []
     end = ids.stop if before is None else min(before, ids.stop)
     while end > ids.start:
         window, began = range(max(end - width, ids.start), end), time.monotonic()
         try:
-            if seconds_left() < 0:
+            if _seconds_left() < 0:
                 raise TimedOut
             rows += find(window, PAGE_ROWS + 1 - len(rows))
         except TimedOut:
             return Page(rows, end, is_cut_short=True)
         if len(rows) > PAGE_ROWS:
             return Page(rows[:PAGE_ROWS], rows[PAGE_ROWS - 1]["id"])
-        end, width = window.start, width * (3 if time.monotonic() - began < _QUICK / 3 else 1)
+        end, width = window.start, width * (3 if time.monotonic() - began < _QUICK_SECONDS / 3 else 1)
     return Page(rows, None)
-
-
-def start_the_clock(seconds: float = PAGE_SECONDS) -> None:
-    g.deadline = time.monotonic() + seconds
-
-
-def seconds_left() -> float:
-    return float(g.deadline - time.monotonic())
-
-
-class TimeLimitedDatabase(Database):
-    def execute(self, statement: str, values: Mapping[str, Any] | None = None, *, slow: bool = False) -> list[Found]:
-        """Raises TimedOut."""
-        milliseconds = int(1000 * max(seconds_left(), _LEAST))
-        settings = f"SET LOCAL statement_timeout = {milliseconds}; SET LOCAL jit = off; SET TRANSACTION READ ONLY;"
-        return super().execute(Script(settings + statement), values)

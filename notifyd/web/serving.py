@@ -17,7 +17,7 @@ REQUEST_SECONDS = 15
 
 
 class _Channel(HTTPChannel):
-    """Waitress's timeout starts again with each byte. This one runs from a request's first byte to its last."""
+    """Makes the timeout cover a whole request. Waitress's own starts again with each byte."""
 
     def handle_read(self) -> None:
         began, unfinished = self.last_activity, self.request
@@ -33,7 +33,7 @@ class _Server(TcpWSGIServer):
 def start(app: Flask, address: Endpoint) -> int:
     """Returns the port. Each listener has its own threads, so a slow search can't keep anyone from unsubscribing.
 
-    Raises OSError if the address can't be had.
+    Raises OSError if the address can't be bound.
     """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < (enough := min(3 * MAX_CONNECTIONS, hard)):

@@ -30,7 +30,7 @@ def unsubscribe_app(database: Database, page: Path | None) -> Flask:
     pages.get_template(page.name)
     tokens = LinkTokens(database)
     app = Flask("unsubscribe", root_path=str(_OWN_PAGE.parent), static_folder=None)
-    app.url_map.merge_slashes = False  # which would redirect
+    app.url_map.merge_slashes = False  # merging would redirect
 
     @app.route("/<path:path>", methods=["GET", "POST"], provide_automatic_options=False)
     def link(path: str) -> str:

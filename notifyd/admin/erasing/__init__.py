@@ -1,1 +1,1 @@
-"""`notifyd erase`: taking a person out of the tables."""
+"""`notifyd erase`: removing a person from the tables."""

@@ -5,7 +5,7 @@ import time
 from typing import Literal
 
 from notifyd.admin.erasing import statements
-from notifyd.admin.erasing.person import ADDRESS_COLUMNS, CONTENT_COLUMNS, Columns, Person
+from notifyd.admin.erasing.person import ADDRESS_COLUMNS, CONTENT_COLUMNS, STILL_TO_SEND, Columns, Person
 from notifyd.admin.repairs import Repairs
 from notifyd.model.rows import Status
 from notifyd.store import archive
@@ -13,7 +13,7 @@ from notifyd.store.database import Database, DatabaseDown, DatabaseError, NotPer
 
 Result = Literal["cancelled", "erased", "goes_to_others", "unlinked", "busy"]
 
-_PATIENCE = 10
+_WAIT_SECONDS = 10
 
 
 class Eraser:
@@ -25,19 +25,19 @@ class Eraser:
         self._cancelled: set[int] = set()
 
     def erase(self) -> dict[int, Result]:
-        """What became of each row that named the person."""
+        """Returns the result for each row that named the person."""
         person = self._person
         results = {
             row["id"]: self._erase_row(row["id"])
             for row in statements.candidates(self._database, person)
             if person.is_recipient_of(row) or any(person.is_in(row[name]) for name in ADDRESS_COLUMNS)
         }
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _WAIT_SECONDS
         while (busy := [each for each, result in results.items() if result == "busy"]) and time.monotonic() < deadline:
             time.sleep(0.1)
             results |= {row_id: self._erase_row(row_id) for row_id in busy}
         if not self._dry_run:
-            with contextlib.suppress(NotPermitted):  # a role with the first release's GRANTs has written none
+            with contextlib.suppress(NotPermitted):  # a role with 0.1.0's GRANTs can't write to these tables
                 statements.erase_quotes(self._database, person)
         return results
 
@@ -51,11 +51,11 @@ class Eraser:
             self._cancelled.add(row_id)
             self._repairs.cancel([row_id])
         if result in ("cancelled", "erased") and row["table"] == "queue":
-            # Only the audit table can say that the content is gone, which keeps `retry` from sending an empty mail.
+            # Only the audit table has purged_at, which keeps `retry` from sending an empty mail.
             self._archive(row_id)
             if not (row := statements.read(self._database, row_id)) or row["status"] == Status.INCOMPLETE:
                 return "busy"
-        if row["is_handed_over"]:  # the daemon's record would name the person again
+        if row["is_handed_over"]:  # the daemon will store the outcome, which would name the person again
             return "busy"
         return self._write(row_id, row, "cancelled" if row_id in self._cancelled else result)
 
@@ -65,8 +65,7 @@ class Eraser:
         if row["status"] != Status.INCOMPLETE:
             return "erased"
         standings = [row["recipient_status"].get(each, {"status": "pending"}) for each in self._person.others_in(row)]
-        is_owed = any(each["status"] in ("pending", "deferred", "uncertain") for each in standings)
-        return "goes_to_others" if is_owed else "cancelled"
+        return "goes_to_others" if any(each["status"] in STILL_TO_SEND for each in standings) else "cancelled"
 
     def _archive(self, row_id: int) -> None:
         try:
@@ -74,7 +73,7 @@ class Eraser:
         except DatabaseDown:
             raise
         except DatabaseError:
-            pass  # an application's foreign key keeps it in the queue, where it is erased all the same
+            pass  # an application's foreign key keeps it in the queue, so it is erased there
 
     def _write(self, row_id: int, row: Columns, result: Result) -> Result:
         keeps_content = result in ("goes_to_others", "unlinked")
@@ -83,7 +82,7 @@ class Eraser:
             changed |= dict.fromkeys(CONTENT_COLUMNS)
         elif raw := statements.read_raw(self._database, row_id):
             changed["raw"] = self._person.out_of_headers(raw)
-        # The feedback first, since nothing leads to it once the row is erased. And again, for a report in between.
+        # Feedback first: once the row is erased, a repeated run can't find it. Then again, for a late report.
         self._erase_feedback(row_id)
         if not statements.write(self._database, row_id, row, changed, is_purged=not keeps_content):
             return "busy"

@@ -1,4 +1,4 @@
-"""Recognising one person in a row, however the address is written, and taking them out of it. Pure."""
+"""Recognising one person in a row, however the address is written, and removing them from it. No I/O."""
 
 import contextlib
 import itertools
@@ -10,7 +10,7 @@ from urllib.parse import quote
 from notifyd.mail import headers
 from notifyd.mail.content import InvalidMail
 from notifyd.mail.raw import RawMessage
-from notifyd.model.addresses import AddressError, Mailbox, parse_what_can_be, spellings
+from notifyd.model.addresses import AddressError, Mailbox, parse_list, spellings
 from notifyd.model.columns import PURGED
 from notifyd.model.rows import Standing
 
@@ -21,6 +21,7 @@ RECIPIENT_COLUMNS = ("recipient", "cc", "bcc")
 ADDRESS_COLUMNS = (*RECIPIENT_COLUMNS, "reply_to", "sender", "return_path")
 CONTENT_COLUMNS = (*PURGED, "subject", "headers", "metadata", "digest_key")
 OTHER_TEXTS = ("message_id", "template", "category", "locale", "route")
+STILL_TO_SEND = ("pending", "deferred", "uncertain")
 
 _ADDRESS_HEADERS = ("To", "Cc", "Bcc", "Reply-To", "From", "Sender", "Return-Path")
 _CODES = re.compile(r"[245]\d\d(?:[ -][245]\.\d{1,3}\.\d{1,3})?")
@@ -29,19 +30,17 @@ _SHORTEST_NAME = 3
 
 class Person:
     def __init__(self, address: str) -> None:
-        """The address is as it goes on the wire."""
+        """`address` is in the form that SMTP uses."""
         self.address = address
         forms = {form for each in spellings(address) for form in (each, quote(each), quote(each, safe="@"))}
         self._address_pattern = "|".join(map(re.escape, sorted(forms, key=len, reverse=True)))
-        # Not within joana@example.com or ana@example.com.au.
+        # ana@example.com must not match inside joana@example.com or ana@example.com.au.
         self._whole = re.compile(rf"(?<![\w.+-])(?:{self._address_pattern})(?![\w-]|\.\w)", re.IGNORECASE)
 
     def is_in(self, text: str | None) -> bool:
-        """For an address column. An entry that is no address, as a rejected row has, may still name the person."""
+        """For an address column. An invalid entry, as in a rejected row, may still name the person."""
         mailboxes, unusable = _parsed(text)
-        if unusable:
-            return bool(self._whole.search(text or "")) or any(map(self._is, mailboxes))
-        return any(map(self._is, mailboxes))
+        return any(map(self._is, mailboxes)) or bool(unusable and self._whole.search(text or ""))
 
     def is_recipient_of(self, row: Columns) -> bool:
         return any(map(self.is_in, [*(row[name] for name in RECIPIENT_COLUMNS), *row["recipient_status"]]))
@@ -54,7 +53,7 @@ class Person:
         """The columns to change, other than the content."""
         changed: Columns = {name: self._without(row[name]) for name in ADDRESS_COLUMNS if self.is_in(row[name])}
         changed |= {name: self.redacted(row[name]) for name in OTHER_TEXTS}
-        if self._is_in_key(row):  # any other key must go on stopping a second mail
+        if self._is_in_key(row):  # any other key stays, to prevent duplicates
             changed["idempotency_key"] = None
         return changed | self._history_without(row)
 
@@ -77,12 +76,12 @@ class Person:
         return mailbox.address.lower().replace('"', "") == self.address.lower().replace('"', "")
 
     def _without(self, text: str) -> str | None:
-        """Entries that are no address go too, as one may be a half of the person's name."""
+        """Invalid entries are removed too, since one may be half of the person's name."""
         others = [each for each in _parsed(text)[0] if not self._is(each)]
         return ", ".join(map(_written, others)) or None
 
     def _is_in_key(self, row: Columns) -> bool:
-        """A key such as welcome-ana@example.com has no gap before the address, but one may be joana@example.com's."""
+        """Matches inside a word, as in welcome-ana@example.com. Skips other recipients, such as joana@example.com."""
         key = (row["idempotency_key"] or "").lower()
         for other in self.others_in(row):
             key = key.replace(other.lower(), " ") if len(other) >= len(self.address) else key
@@ -95,7 +94,7 @@ class Person:
         is_alone = self.is_recipient_of(row) and not self.others_in(row)
 
         def reply(text: Any, *, is_own: bool) -> Any:
-            """A relay may name somebody in any way, so of a reply about this person only the codes stay."""
+            """A relay may write a name in any form, so a reply about this person keeps only its codes."""
             if not isinstance(text, str):
                 return text
             if not is_own:
@@ -118,7 +117,7 @@ class Person:
 
 def _parsed(text: str | None) -> tuple[list[Mailbox], Mapping[str, str]]:
     try:
-        return parse_what_can_be(text or "")
+        return parse_list(text or "")
     except AddressError as error:
         return [], {"": str(error)}
 
@@ -129,7 +128,7 @@ def _written(mailbox: Mailbox) -> str:
 
 
 def _ended(standing: Standing) -> Standing:
-    """Nothing more is owed to somebody who has been erased."""
-    if standing["status"] not in ("pending", "deferred", "uncertain"):
+    """Nothing more is sent to somebody who has been erased."""
+    if standing["status"] not in STILL_TO_SEND:
         return standing
     return {"status": "rejected", "may_have_it": True} if standing.get("may_have_it") else {"status": "skipped"}

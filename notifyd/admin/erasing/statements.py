@@ -1,4 +1,4 @@
-"""The statements behind `notifyd erase`. Like all others, a write compares the row's version."""
+"""The statements behind `notifyd erase`. Like every write in notifyd, these compare the row's version."""
 
 import json
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ _JSON = ("attempts", "recipient_status")
 _HEAD = ", ".join((*ADDRESS_COLUMNS, *OTHER_TEXTS, "idempotency_key", "last_error", "attempts", "recipient_status"))
 _WRITTEN = f'lower(concat({", ".join(ADDRESS_COLUMNS)}, recipient_status) COLLATE "C")'
 
-# No index knows every spelling, so this reads both tables, and keeps what can't be ruled out cheaply.
+# No index knows every spelling, so this scans both tables. It returns every row that may name the person.
 _CANDIDATES = f"""
     SELECT id, {", ".join(ADDRESS_COLUMNS)}, recipient_status FROM notifyd.messages
     WHERE id > %(after)s AND (
@@ -27,12 +27,12 @@ _READ = f"""
     SELECT 'audit', xmin::text, status, false, {_HEAD} FROM notifyd.audit WHERE id = %(id)s
 """
 _ERASE_FEEDBACK = "UPDATE notifyd.feedback SET address = NULL, detail = NULL WHERE id = %(id)s"
-# The tables in which a relay's or PostgreSQL's words are kept, with their keys.
+# Where messages from a relay or from PostgreSQL are stored: the table, its key, and the column.
 _QUOTES = (("feedback", "id", "detail"), ("outages", "relay", "reason"), ("refusals", "row_id", "error"))
 
 
 def candidates(database: Database, person: Person) -> Iterator[Columns]:
-    """In the order of their ids, so rows that are added meanwhile, such as a digest, come too."""
+    """In id order, so that rows which are added meanwhile, such as a digest, are included."""
     local_part, _, domain = person.address.lower().rpartition("@")
     values = {"local_part": local_part.strip('"'), "domain": domain, "after": -(2**63)}
     while batch := database.execute(_CANDIDATES, values, slow=True):
@@ -51,8 +51,7 @@ def read_raw(database: Database, row_id: int) -> bytes | None:
 
 def write(database: Database, row_id: int, row: Columns, changed: Columns, *, is_purged: bool) -> bool:
     """False if the row has changed, or is locked. A daemon that had claimed it can no longer send or record it."""
-    table, values = row["table"], dict(changed)
-    values |= {name: json.dumps(changed[name]) for name in _JSON}
+    table, values = row["table"], changed | {name: json.dumps(changed[name]) for name in _JSON}
     assignments = [f"{name} = %({name})s{'::jsonb' if name in _JSON else ''}" for name in changed]
     if table == "queue":
         assignments.append("claim = NULL")
@@ -75,9 +74,7 @@ def erase_feedback(database: Database, person: Person, row_id: int) -> None:
 
 def erase_quotes(database: Database, person: Person) -> None:
     for table, key, column in _QUOTES:
-        mentions = (
-            f"SELECT {key} AS key, {column} AS text FROM notifyd.{table} WHERE strpos(lower({column}), %(part)s) > 0"
-        )
-        for found in database.execute(mentions, {"part": person.address.lower()}, slow=True):
-            change = f"UPDATE notifyd.{table} SET {column} = %(text)s WHERE {key} = %(key)s"
+        find = f"SELECT {key} AS key, {column} AS text FROM notifyd.{table} WHERE strpos(lower({column}), %(part)s) > 0"
+        change = f"UPDATE notifyd.{table} SET {column} = %(text)s WHERE {key} = %(key)s"
+        for found in database.execute(find, {"part": person.address.lower()}, slow=True):
             database.execute(change, {"key": found["key"], "text": person.redacted(found["text"])})
