@@ -73,7 +73,7 @@ class Relay:
     def go_on_from(self, earlier: "Relay") -> None:
         """After a reload, what was known stays known. The new settings may be the cure, so all is tried at once."""
         self.outage = earlier.outage and earlier.outage._replace(pause=0)
-        self.worked_at, self.blame.recovered_at = earlier.worked_at, earlier.blame.recovered_at
+        self.worked_at = earlier.worked_at
         self.holds.by_scope = copy.deepcopy(earlier.holds.by_scope)
         self.holds.probe_each_at_once()
         self.pacing.go_on_from(earlier.pacing)

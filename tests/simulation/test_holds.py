@@ -49,6 +49,14 @@ def test_a_refused_sender_holds_up_no_other_mail(fault, nonsense):
     assert (statuses(refused), sum(each.row.tries_spent for each in refused) <= 5) == ({"incomplete": 400}, True)
 
 
+def test_a_refused_probe_is_not_taken_for_a_surplus_connection():
+    world = warmed_up(ModelRelay([SenderRefusal(Stage.MAIL, reply("421 zorp"))]))
+    world.insert(["held"] * 20, sender="refused")
+    world.run_for(20)
+    seconds_until_finished(world, world.insert(["good"] * 600))
+    assert [time for time in world.times_of("relay_crowded") if time > 30] == []
+
+
 def test_a_sender_is_held_although_other_mail_goes_between_its_failures():
     world = warmed_up(ModelRelay([SenderRefusal(Stage.DOT, ZORP)]))
     for _ in range(200):
