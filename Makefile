@@ -15,10 +15,10 @@ dev: .venv/installed  ## a database to queue mail on, and an inbox that shows it
 test: .venv/installed-dev build/node_modules/pg  ## the suite, against real PostgreSQL and real sockets
 	@scripts/need postgresql
 	-@scripts/need pgbouncer systemd openssl chromium nginx dovecot-imapd
-	$(BIN)/pytest -q --numprocesses 4 --dist worksteal
+	$(BIN)/pytest -q --numprocesses 6 --dist worksteal
 
 unit: .venv/installed-dev  ## the tests that need no server
-	$(BIN)/pytest -q tests/unit
+	$(BIN)/pytest -q -m unit
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -34,7 +34,7 @@ floors: .venv/installed-dev build/node_modules/pg  ## the suite, with the oldest
 	sed -n '/^dependencies/,/^]/s/ *"\([a-z0-9-]*\).*>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > build/floors/pins.txt
 	build/floors/bin/pip install --quiet --constraint build/floors/pins.txt --editable '.[dev]'
 	@# The upgrade tests run the last release, which needs newer libraries.
-	build/floors/bin/pytest -q --numprocesses 4 --dist worksteal --ignore tests/acceptance/test_upgrade.py $(ARGS)
+	build/floors/bin/pytest -q --numprocesses 6 --dist worksteal --ignore tests/store/test_upgrade.py $(ARGS)
 
 chaos: .venv/installed-dev  ## every kind of fault; ARGS="--mails 200000 --faults 304" is the long run
 	@scripts/need postgresql

@@ -22,6 +22,13 @@ for name in [name for name in os.environ if name.startswith("NOTIFYD_")]:
 os.environ["PATH"] += ":/usr/sbin"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not {"postgres", "relay"} & set(item.fixturenames):
+            item.add_marker("unit")
+
+
 @pytest.fixture(scope="session")
 def postgres():
     with Postgres() as server:

@@ -9,7 +9,7 @@ from notifyd.delivery import followers
 from notifyd.policy.actions import Record
 from notifyd.policy.dispatcher import Dispatcher
 from notifyd.policy.outcomes import Refuse
-from tests.simulation.queue import ModelQueue
+from tests.policy.simulation.queue import ModelQueue
 from tests.support.waiting import until
 
 

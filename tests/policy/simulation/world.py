@@ -19,8 +19,8 @@ from notifyd.policy.controls import Inquiry, needs_control
 from notifyd.policy.dispatcher import Dispatcher
 from notifyd.policy.outcomes import Defer, LimitReached, Transaction, TransactionResult, Unreachable
 from notifyd.policy.replies import Meaning, Reply, Stage, Verdict, may_have_gone, verdict
-from tests.simulation.queue import ModelQueue
-from tests.simulation.relays import Command
+from tests.policy.simulation.queue import ModelQueue
+from tests.policy.simulation.relays import Command
 
 STATEMENT = 0.002
 POLL = 0.25

@@ -8,7 +8,7 @@ import pytest
 from notifyd.model.claimed import HUGE
 from notifyd.policy.dispatcher import Dispatcher
 from notifyd.policy.replies import Stage
-from tests.simulation.checks import (
+from tests.policy.simulation.checks import (
     MINUTE,
     assert_good_mail_went_once,
     event_names,
@@ -17,8 +17,8 @@ from tests.simulation.checks import (
     statuses,
     warmed_up,
 )
-from tests.simulation.relays import DROP, ConnectionCap, Dislike, ModelRelay, Refusal, reply
-from tests.simulation.world import World
+from tests.policy.simulation.relays import DROP, ConnectionCap, Dislike, ModelRelay, Refusal, reply
+from tests.policy.simulation.world import World
 
 
 def test_an_unreachable_relay_gets_one_try_after_a_pause_that_doubles():

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from notifyd.policy.replies import Stage
-from tests.simulation.world import World
+from tests.policy.simulation.world import World
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 STAGES = [Stage.MAIL, Stage.RCPT, Stage.DATA, Stage.DOT]

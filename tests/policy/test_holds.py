@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from notifyd.policy.replies import Stage
-from tests.simulation.checks import (
+from tests.policy.simulation.checks import (
     MINUTE,
     STAGES,
     assert_good_mail_went_once,
@@ -17,8 +17,17 @@ from tests.simulation.checks import (
     warmed_up,
     with_good_mail,
 )
-from tests.simulation.relays import DROP, SILENCE, Dislike, Greylisting, ModelRelay, Refusal, SenderRefusal, reply
-from tests.simulation.world import World
+from tests.policy.simulation.relays import (
+    DROP,
+    SILENCE,
+    Dislike,
+    Greylisting,
+    ModelRelay,
+    Refusal,
+    SenderRefusal,
+    reply,
+)
+from tests.policy.simulation.world import World
 
 ZORP = reply("554 zorp")
 REFUSALS_OF_A_SENDER = [

@@ -5,7 +5,7 @@ import pytest
 from notifyd.policy.blame import Blame
 from notifyd.policy.outcomes import Transaction
 from notifyd.policy.replies import Meaning, Stage, Verdict
-from tests.simulation.checks import (
+from tests.policy.simulation.checks import (
     DAY,
     HOUR,
     MINUTE,
@@ -17,7 +17,7 @@ from tests.simulation.checks import (
     warmed_up,
     with_good_mail,
 )
-from tests.simulation.relays import (
+from tests.policy.simulation.relays import (
     DROP,
     SILENCE,
     Dislike,
@@ -29,7 +29,7 @@ from tests.simulation.relays import (
     Script,
     reply,
 )
-from tests.simulation.world import World
+from tests.policy.simulation.world import World
 
 in_any_words = pytest.mark.parametrize("nonsense", [False, True], ids=["real words", "nonsense"])
 NO_SUCH_USER = reply("550 5.1.1 No such user")

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from notifyd.policy.replies import Stage
-from tests.simulation.checks import (
+from tests.policy.simulation.checks import (
     DAY,
     HOUR,
     MINUTE,
@@ -17,7 +17,7 @@ from tests.simulation.checks import (
     statuses,
     warmed_up,
 )
-from tests.simulation.relays import (
+from tests.policy.simulation.relays import (
     DROP,
     SILENCE,
     ConnectionCap,

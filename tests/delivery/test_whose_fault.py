@@ -1,4 +1,4 @@
-"""A relay's trouble told from a row's, on default settings and whatever the words. tests/simulation has many more."""
+"""A relay's trouble told from a row's, on default settings and whatever the words. tests/policy has many more."""
 
 import time
 import urllib.request
