@@ -9,7 +9,6 @@ import typer
 from notifyd.cli import check, feedback, repair, send, service, show, status, templates
 from notifyd.cli.common import FAILED, MISCONFIGURED, Failure, complain
 from notifyd.config.loading import SettingsError
-from notifyd.demo import DemoError
 from notifyd.mail.content import InvalidMail, RenderingFailed
 from notifyd.store.database import DatabaseError
 from notifyd.store.schema import SchemaError
@@ -70,6 +69,6 @@ def main() -> None:
     except (SettingsError, SchemaError) as error:
         complain(str(error))
         sys.exit(MISCONFIGURED)
-    except (DatabaseError, DemoError, Failure, InvalidMail, RenderingFailed) as error:
+    except (DatabaseError, Failure, InvalidMail, RenderingFailed) as error:
         complain(str(error))
         sys.exit(FAILED)

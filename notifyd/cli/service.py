@@ -94,10 +94,14 @@ def web(config: ConfigOption = None) -> None:
 
 def demo(config: Annotated[str | None, typer.Option(hidden=True)] = None) -> None:
     """See it work, on a throwaway PostgreSQL and inbox."""
+    from notifyd.demo.postgres import DemoError
     from notifyd.demo.tour import tour
 
     silence_logging()
-    tour(output.block, output.table)
+    try:
+        tour(output.block, output.table)
+    except DemoError as error:
+        raise Failure(str(error)) from None
 
 
 def dev(
@@ -110,7 +114,11 @@ def dev(
 ) -> None:
     """Show each mail that is queued, and send none. For development."""
     from notifyd.demo.dev import develop
+    from notifyd.demo.postgres import DemoError
     from notifyd.demo.process import EXAMPLE_TEMPLATES
 
     silence_logging()
-    develop(_url(database), templates or EXAMPLE_TEMPLATES, output.block)
+    try:
+        develop(_url(database), templates or EXAMPLE_TEMPLATES, output.block)
+    except DemoError as error:
+        raise Failure(str(error)) from None

@@ -14,9 +14,8 @@ from pydantic import SecretStr
 from notifyd.admin import reports
 from notifyd.config.settings import CommonSettings
 from notifyd.config.values import DEFAULT_ROUTE, Endpoint, parse_route
-from notifyd.demo import DemoError
 from notifyd.demo.inbox import inbox
-from notifyd.demo.postgres import ThrowawayPostgres
+from notifyd.demo.postgres import DemoError, ThrowawayPostgres
 from notifyd.demo.process import SENDER, LocalDaemon, relay_settings
 from notifyd.mail.content import InvalidMail
 from notifyd.mail.reading import read

@@ -11,14 +11,16 @@ import tempfile
 from pathlib import Path
 from typing import Any, Self
 
-from notifyd.demo import DemoError
-
 _USUAL_PLACES = (
     "usr/lib/postgresql/*/bin/initdb",
     "usr/pgsql-*/bin/initdb",
     "opt/homebrew/opt/postgresql*/bin/initdb",
     "usr/local/opt/postgresql*/bin/initdb",
 )
+
+
+class DemoError(Exception):
+    pass
 
 
 def find_binaries() -> Path:

@@ -12,9 +12,8 @@ from pydantic import SecretStr
 
 from notifyd.admin import search
 from notifyd.admin.filters import Filter
-from notifyd.demo import DemoError
 from notifyd.demo.inbox import inbox
-from notifyd.demo.postgres import ThrowawayPostgres
+from notifyd.demo.postgres import DemoError, ThrowawayPostgres
 from notifyd.demo.process import EXAMPLE_TEMPLATES, LocalDaemon, relay_settings
 from notifyd.mail.reading import Reading, read
 from notifyd.store import migrations
