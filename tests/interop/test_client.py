@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from tests.acceptance.test_docs import assignments, examples
 from tests.support.django_project import EVERYDAY_USE, assert_everyday_use_arrived, run_in_django
 from tests.support.site import ROOT
+from tests.test_docs import assignments, examples
 
 WITH_SQLALCHEMY = """
 import asyncio, sys, notifyd.testing

@@ -178,6 +178,19 @@ def test_after_some_replies_the_next_probe_waits(refusal, expected):
         assert gaps(tried_at(relay, start)[4:])[:7] == expected
 
 
+@pytest.mark.parametrize("obstacle", ["no connection", "a full limit"])
+def test_no_probe_is_claimed_while_none_could_go(obstacle):
+    relay = ModelRelay([Refusal(Stage.DOT, ZORP, start=10)])
+    world = warmed_up(relay)
+    world.insert(["good"] * 20)
+    world.run_for(5)
+    relay.faults += [Refusal(Stage.CONNECT, DROP)] * (obstacle == "no connection")
+    world.limit_is_full_until = HOUR * (obstacle == "a full limit")
+    records = world.records
+    world.run_for(2 * MINUTE)
+    assert world.records - records < 20
+
+
 def test_probes_go_one_at_a_time():
     relay = ModelRelay([Refusal(Stage.DOT, ZORP, start=10)], dot_takes=3)
     world = warmed_up(relay)

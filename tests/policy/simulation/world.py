@@ -54,7 +54,7 @@ class World:
         self.paused = []
         self.limit_is_full_until = 0
         self.run_ends = []
-        self.claims = 0
+        self.claims = self.records = 0
         self._models = {each.name: relay for each, relay in zip(self.settings.smtp.relays, relays, strict=True)}
         self._owners = dict.fromkeys(self.dispatcher.relays.values(), self.dispatcher)
         self._connections, self._last_used = {}, {}
@@ -114,6 +114,7 @@ class World:
                     self._start(self._check(slot))
                 case Record(claimed, outcome):
                     self._unwritten += 1
+                    self.records += 1
                     self._start(self._write(claimed, outcome), STATEMENT)
                 case Announce(event, details):
                     self.events.append(
