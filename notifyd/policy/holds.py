@@ -103,13 +103,10 @@ class Holds:
         """Its probe has shown that the relay works, so the other holds may be over too."""
         del self.by_scope[hold.scope]
         self._lane(hold.scope).rest = 0
-        self.probe_each_at_once()
+        for other in self.by_scope.values():
+            other.has_free_probe = True
         for kind in hold.probed_kinds:  # if it fails once more, it gets a hold of its own
             self._in_a_row[kind] = {object() for _ in range(FAILURES_FOR_A_HOLD - 1)}
-
-    def probe_each_at_once(self) -> None:
-        for hold in self.by_scope.values():
-            hold.has_free_probe = True
 
     def next_probe_at(self) -> float:
         return min(map(self._probe_at, self.by_scope.values()), default=math.inf)

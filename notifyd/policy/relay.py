@@ -75,7 +75,6 @@ class Relay:
         self.outage = earlier.outage and earlier.outage._replace(pause=0)
         self.worked_at = earlier.worked_at
         self.holds.by_scope = copy.deepcopy(earlier.holds.by_scope)
-        self.holds.probe_each_at_once()
         self.pacing.go_on_from(earlier.pacing)
 
     def could_not_connect(self, reason: str, now: float) -> None:

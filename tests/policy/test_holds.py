@@ -6,6 +6,7 @@ import pytest
 
 from notifyd.policy.replies import Stage
 from tests.policy.simulation.checks import (
+    HOUR,
     MINUTE,
     STAGES,
     assert_good_mail_went_once,

@@ -31,6 +31,13 @@ def test_an_unreachable_relay_gets_one_try_after_a_pause_that_doubles():
     assert (len(world.times_of("relay_down")), world.tries_spent) == (1, [])
 
 
+def test_after_an_outage_every_connection_is_used_again():
+    relay = ModelRelay([Refusal(Stage.CONNECT, DROP, end=0.5)])
+    world = World(relay)
+    seconds_until_finished(world, world.insert(["good"] * 50))
+    assert ("relay_crowded" in event_names(world), relay.most_connections) == (True, 3)
+
+
 def test_a_fallback_is_seen_to_recover_without_mail():
     first = ModelRelay([Refusal(Stage.CONNECT, DROP, end=100)])
     world = World(first, ModelRelay([Refusal(Stage.CONNECT, DROP, end=500)]))
