@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import comparison, holds, notifications, operations, scale
+from benchmarks import comparison, holds, notifications, operations, receipts, scale
 from notifyd.demo.postgres import ThrowawayPostgres
 
 SECTIONS = {
@@ -11,7 +11,7 @@ SECTIONS = {
         *(comparison.rates, comparison.kills),
         *(scale.latency, scale.urgent, scale.large_queues, scale.janitor),
         *(scale.commands, scale.memory, scale.signing, scale.start_up, scale.idle, scale.two_daemons),
-        *(holds.holds, operations.routes, operations.repairs, operations.upgrade),
+        *(holds.holds, receipts.webhooks, operations.routes, operations.repairs, operations.upgrade),
         *(notifications.client, notifications.digests, notifications.suppressions, notifications.pages),
     )
 }

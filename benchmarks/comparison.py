@@ -12,6 +12,7 @@ from statistics import median
 import trustme
 
 from benchmarks.distance import at_a_distance
+from benchmarks.receipts import WithReceipts
 from benchmarks.sink import Sink
 from benchmarks.systems import Notifyd, Peer, System
 from notifyd.demo.postgres import ThrowawayPostgres
@@ -81,7 +82,12 @@ def rates(postgres: ThrowawayPostgres) -> Iterator[tuple[str, str]]:
 
 def kills(postgres: ThrowawayPostgres) -> Iterator[tuple[str, str]]:
     mails = 5000
-    systems: dict[str, MakeSystem] = {"notifyd": partial(Notifyd, lease="2s"), **PEERS, **TUNED_PEERS}
+    systems: dict[str, MakeSystem] = {
+        "notifyd": partial(Notifyd, lease="2s"),
+        "notifyd, with receipts": partial(WithReceipts, lease="2s"),
+        **PEERS,
+        **TUNED_PEERS,
+    }
     for name, make in systems.items():
         chance = random.Random(0)
         with Sink() as sink, make(postgres, sink) as system:
@@ -93,7 +99,7 @@ def kills(postgres: ThrowawayPostgres) -> Iterator[tuple[str, str]]:
             with system.running(), contextlib.suppress(TimeoutError):
                 # A system may put off rows that several kills have caught, so missing mail gets long to come.
                 while True:
-                    sink.wait_for(len(sink.arrivals) + 1, patience=10 if len(sink.copies()) == mails else 300)
+                    sink.wait_for(len(sink.arrivals) + 1, patience=40 if len(sink.copies()) == mails else 300)
             copies = sink.copies()
             result = f"{mails - len(copies)} lost, {copies.total() - len(copies)} repeated"
             if isinstance(system, Notifyd):

@@ -4,6 +4,7 @@ It refuses mail to addresses that start with "refused".
 """
 
 import asyncio
+import re
 import ssl
 import threading
 import time
@@ -13,6 +14,7 @@ from typing import Self, cast
 from benchmarks.distance import exact_loop
 
 _END_OF_DATA = b"\r\n.\r\n"
+_TAG = re.compile(rb"notifyd-[0-9a-f]{32}")
 _REPLIES = {
     b"EHLO": b"250-sink.example\r\n250-PIPELINING\r\n250-8BITMIME\r\n250-STARTTLS\r\n250 SIZE 0\r\n",
     b"DATA": b"354 Go ahead\r\n",
@@ -25,6 +27,8 @@ class Sink:
         self.delay = delay
         self.tls = tls
         self.arrivals: list[tuple[float, str]] = []
+        self.tags: list[tuple[str, str]] = []
+        """The recipient and the tag of each mail that has one."""
         self._loop = exact_loop()
         self._thread = threading.Thread(target=self._loop.run_forever)
         self._server = self._loop.run_until_complete(self._loop.create_server(lambda: _Session(self), "127.0.0.1", 0))
@@ -65,6 +69,7 @@ class _Session(asyncio.Protocol):
         self._unread = b""
         self._recipient = ""
         self._in_data = False
+        self._tag: re.Match[bytes] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -75,6 +80,7 @@ class _Session(asyncio.Protocol):
         replies = b""
         while True:
             piece, found, rest = self._unread.partition(_END_OF_DATA if self._in_data else b"\r\n")
+            self._tag = (self._tag or _TAG.search(piece, 0, 2000)) if self._in_data else None
             if not found:
                 break
             self._unread = rest
@@ -106,6 +112,8 @@ class _Session(asyncio.Protocol):
         if self._recipient.startswith("refused"):
             return b"554 5.7.1 Refused\r\n"
         self._sink.arrivals.append((time.monotonic(), self._recipient))
+        if self._tag:
+            self._sink.tags.append((self._recipient, self._tag[0].decode()))
         return b"250 Queued\r\n"
 
     def _answer(self, replies: bytes) -> None:

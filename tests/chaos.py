@@ -2,15 +2,19 @@
 
 import argparse
 import contextlib
+import heapq
 import math
 import random
 import re
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
+
+import psycopg
 
 from notifyd.digests.statements import MAX_ITEMS
 from tests.support.network import Proxy
@@ -20,6 +24,7 @@ from tests.support.site import Site
 from tests.support.waiting import until
 
 LEASE = 2
+RECEIPT_WAIT = 2
 MISHAPS = {
     "MAIL": ["421 4.7.0 Closing", DROP],
     "RCPT": ["451 4.3.0 Try later", "452 4.5.3 Too many recipients"],
@@ -38,6 +43,8 @@ class Chaos:
         self.mishaps = 0
         relay.script = self.answer
         self.daemons = [site.start() for _ in range(3)]
+        self.is_over = threading.Event()
+        threading.Thread(target=self.send_receipts, daemon=True).start()
 
     def answer(self, step):
         if step.stage == "RCPT" and step.argument.startswith("unknown"):
@@ -52,6 +59,20 @@ class Chaos:
             self.mishaps += 1
             return random.choice(MISHAPS[step.stage])
         return None
+
+    def send_receipts(self):
+        """As a provider's webhooks would. A tenth come after the wait has ended, and a tenth never."""
+        due, seen = [], 0
+        while not self.is_over.wait(0.05):
+            for mail in self.relay.mails[seen:]:
+                seen += 1
+                if b"X-Notifyd-Tag" in mail.data and (luck := random.random()) > 0.1:
+                    at = time.monotonic() + (3 * RECEIPT_WAIT if luck > 0.9 else 0)
+                    heapq.heappush(due, (at, mail.header("X-Notifyd-Tag"), random.choice(mail.recipients)))
+            with contextlib.suppress(psycopg.OperationalError), psycopg.connect(self.site.url, autocommit=True) as db:
+                while due and due[0][0] <= time.monotonic():
+                    db.execute("SELECT notifyd.report(%s, %s, 'delivered')", due[0][1:])
+                    heapq.heappop(due)
 
     def insert(self, numbers):
         """A tenth of the mails go at most once, a seventh have three recipients, a third have a key, and a fifth
@@ -191,6 +212,7 @@ class Chaos:
             fault()
             used[fault.__name__.replace("_", " ")] += 1
         until(lambda: not self.site.count("queue"), timeout=300)
+        self.is_over.set()
         return used
 
     def judge(self):
@@ -227,6 +249,7 @@ class Chaos:
             else:
                 broken["lost"] += 1
         self.judge_digests(rows, seen, broken)
+        seen["doubts settled"] = sum(each["outcome"] == "settled" for row in rows for each in row.attempts)
         seen["rows marked in uncertain_attempts"] = sum(row.uncertain_attempts > 0 for row in rows)
         broken["good mail rejected"] += sum(
             row.status == "rejected" and row.recipient.startswith("reader") for row in rows
@@ -280,6 +303,7 @@ def main():
         site = stack.enter_context(contextlib.closing(Site(postgres.new_database(), relay.port, directory)))
         site.configure(
             database={"url": proxy.reroute(site.url)},
+            smtp={"provider": "postmark", "receipt_wait": RECEIPT_WAIT},
             processor={"interval": "2s", "lease": LEASE},
             retry={"base_delay": "200ms", "max_delay": "2s"},
             janitor={"interval": "1s"},

@@ -1,5 +1,6 @@
 """The manual's examples are run as they stand, and its reference pages name all that there is."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -179,7 +180,10 @@ def test_the_web_process_and_the_feedback_work_with_the_least_grants(site, relay
         database={"url": url_of("notifyd-web")}, web={"listen": pages, "password": PASSWORD, "show_bodies": True}
     )
     site.configure(smtp={"limits": ["9 messages/d"], "username": "shop", "password_file": "unreadable"})
+    site.configure(webhooks={"listen": (hooks := f"127.0.0.1:{free_port()}"), "password": PASSWORD})
     start_web(site)
+    event = json.dumps({"event": "delivered", "email": "ana@example.com", "message-id": site.row(1).message_id})
+    assert (fetch(f"http://{hooks}/brevo", "POST", event, LOGIN).status, site.count("feedback")) == (200, 2)
     assert fetch(relay.mails[0].message["List-Unsubscribe"].strip("<> "), "POST").status == 200
     paths = ["", "search?q=ana@example.com", "suppressions", "mail/1", "mail/1/eml", f"mail/{site.insert()}"]
     assert [fetch(f"http://{pages}/{path}", headers=LOGIN).status for path in paths] == [200] * 6

@@ -1,20 +1,47 @@
-"""Holds, and a check of JSON's numbers that takes linear time.
+"""Holds; receipts, and indexes for matching a report to its mail; a check of JSON's numbers that takes linear time.
 
-Every statement can be repeated, so an upgrade that was interrupted can be run again.
+One short transaction changes the catalogue and rewrites no table. Large tables are then indexed without a lock.
+Every statement can be repeated, so an upgrade that was interrupted between the two can be run again.
 """
 
-from alembic import op
+from alembic import context, op
+from sqlalchemy import text
 
 from notifyd.store.locking import lock_politely
 
 revision = "0003"
 down_revision = "0002"
 
-TABLES = """
+FIRST_COLUMNS = """
+    id, status, recipient, cc, bcc, reply_to, sender, subject, body_text, body_html, headers, attachments, raw,
+    retries_left, priority, send_after, expires_at, idempotency_key, resend_if_uncertain, metadata, created_at,
+    handed_over_at, message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of, finished_at
+"""
+LATER_COLUMNS = "route, return_path, template, locale, digest_key, category, data, merged_into, date_header, tag"
+DEFINER = "LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp"
+
+TABLES = f"""
 ALTER TABLE notifyd.outages ADD COLUMN IF NOT EXISTS holds jsonb NOT NULL DEFAULT '[]';
+ALTER TABLE notifyd.queue
+    ADD COLUMN IF NOT EXISTS tag text, ADD COLUMN IF NOT EXISTS awaits_receipt boolean NOT NULL DEFAULT false;
+ALTER TABLE notifyd.audit ADD COLUMN IF NOT EXISTS tag text;
+ALTER TABLE notifyd.feedback DROP CONSTRAINT feedback_kind_is_known, ADD CONSTRAINT feedback_kind_is_known
+    CHECK (kind IN ('delivered', 'bounced', 'delayed', 'complained', 'unsubscribed')) NOT VALID;
+
+CREATE OR REPLACE VIEW notifyd.messages AS
+    SELECT {FIRST_COLUMNS}, NULL::timestamptz AS archived_at, NULL::timestamptz AS purged_at, {LATER_COLUMNS}
+    FROM notifyd.queue
+    UNION ALL
+    SELECT {FIRST_COLUMNS}, archived_at, purged_at, {LATER_COLUMNS} FROM notifyd.audit;
+
+CREATE TABLE IF NOT EXISTS notifyd.receipts (
+    id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    row_id bigint NOT NULL,
+    address text
+);
 """
 
-READING = """
+READING = r"""
 -- 1e131000 is stored in a few bytes, and spelt out in 131,001. jsonb_path_query would take quadratic time.
 CREATE OR REPLACE FUNCTION notifyd.json_text(value jsonb) RETURNS text
 LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE AS $$
@@ -27,6 +54,53 @@ BEGIN
     END IF;
     RETURN value::text;
 END $$;
+
+-- The words of the relay's 250s, among which is its own id for the mail. The cut keeps an index entry short enough.
+CREATE OR REPLACE FUNCTION notifyd.reply_words(attempts jsonb) RETURNS text[] LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
+    SELECT array_remove(array_remove(array_remove(string_to_array(
+        translate(
+            jsonb_path_query_array(attempts, '$[*] ? (@.outcome == "sent").reply')::text, '[]<>(),;="\', '           '
+        ), ' '
+    ), ''), '250'), '2.0.0')::varchar(200)[]::text[]
+$$;
+"""
+
+WRITE_STATES = """
+CREATE OR REPLACE FUNCTION notifyd.write_states(changes json, ids bigint[])
+RETURNS TABLE (place integer, new_version text) LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN QUERY
+    UPDATE notifyd.queue SET
+        status = new.status, retries_left = new.retries_left, uncertain_attempts = new.uncertain_attempts,
+        attempts = new.attempts, recipient_status = new.recipient_status, last_error = new.last_error,
+        message_id = new.message_id, date_header = new.date_header, tries_spent = new.tries_spent,
+        abandoned_claims = new.abandoned_claims, claim = new.claim, hand_over = new.hand_over,
+        tag = coalesce(new.tag, queue.tag), awaits_receipt = new.awaits_receipt IS TRUE,
+        subject = coalesce(new.rendering ->> 'subject', subject),
+        body_text = coalesce(new.rendering ->> 'body_text', body_text),
+        body_html = coalesce(new.rendering ->> 'body_html', body_html),
+        handed_over_at = CASE WHEN new.hands_over THEN now() ELSE handed_over_at END,
+        next_try_at = CASE WHEN new.wait > 0 THEN LEAST(
+            now() + make_interval(secs => new.wait),
+            -- The wait for a receipt leaves a minute in which to send again, or else half of the time that is left.
+            CASE WHEN new.awaits_receipt AND isfinite(expires_at)
+                THEN GREATEST(expires_at - interval '1 minute', now() + (expires_at - now()) / 2) END
+        ) ELSE next_try_at END,
+        finished_at = CASE WHEN new.status <> 'incomplete' THEN coalesce(finished_at, now()) END
+    FROM json_to_recordset(changes) AS new (
+        position integer, id bigint, version text, status text, retries_left integer, uncertain_attempts integer,
+        attempts jsonb, recipient_status jsonb, last_error text, message_id text, date_header text,
+        tries_spent integer, abandoned_claims integer, claim uuid, hand_over jsonb, hands_over boolean, wait float,
+        rendering jsonb, tag text, awaits_receipt boolean
+    )
+    WHERE queue.id = ANY(ARRAY(
+            SELECT id FROM notifyd.queue WHERE id = ANY(ids) FOR NO KEY UPDATE SKIP LOCKED
+        ))
+        AND queue.id = new.id AND queue.xmin::text = new.version
+        AND (new.hands_over AND expires_at <= now()) IS NOT TRUE
+    RETURNING new.position, queue.xmin::text;
+END $$;
 """
 
 # Release 0.1.0 doesn't name its revision. Later ones do, and stop by themselves on a newer schema.
@@ -38,14 +112,190 @@ CREATE OR REPLACE TRIGGER refuse_older_archiving AFTER DELETE ON notifyd.queue F
     EXECUTE FUNCTION notifyd.refuse_older_archiving();
 """
 
+RECIPIENT_MATCHES = """
+    mail.handed_over_at IS NOT NULL AND strpos(person.key, '@') > 0
+    AND (person.value ->> 'status' IN ('sent', 'pending') OR person.value ? 'may_have_it')
+    AND coalesce(lower(person.key) = who, mail.recipient_status - person.key = '{}')
+"""
+FEEDBACK = rf"""
+-- The newest two mails that a report may be about. With no address, the mail must have had one recipient.
+CREATE OR REPLACE FUNCTION notifyd.reported_mail(given_id text, relay_ids text[], who text)
+RETURNS TABLE (row_id bigint, address text, its_category text) {DEFINER}
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    bare_id text := btrim(given_id, E'<> \t\r\n');
+    its_tag text := (SELECT id FROM unnest(relay_ids || bare_id) AS id WHERE id ~ '^notifyd-[0-9a-f]+$' LIMIT 1);
+BEGIN
+    -- A tag alone decides, since another database may have a mail with the same Message-ID.
+    IF its_tag IS NOT NULL THEN
+        RETURN QUERY SELECT mail.id, person.key, nullif(btrim(mail.category), '')
+        FROM notifyd.messages AS mail, jsonb_each(mail.recipient_status) AS person
+        WHERE mail.tag = its_tag AND {RECIPIENT_MATCHES} LIMIT 1;
+        RETURN;
+    END IF;
+
+    RETURN QUERY SELECT mail.id, person.key, nullif(btrim(mail.category), '')
+    FROM notifyd.messages AS mail, jsonb_each(mail.recipient_status) AS person
+    WHERE hashtextextended(message_id, 0) IN (hashtextextended('<' || bare_id || '>', 0), hashtextextended(bare_id, 0))
+        AND message_id IN ('<' || bare_id || '>', bare_id) AND {RECIPIENT_MATCHES}
+    ORDER BY mail.id + 0 DESC LIMIT 2;
+    IF FOUND THEN
+        RETURN;
+    END IF;
+
+    -- SES puts the id of its 250 before the @ of a Message-ID of its own. A word, a host name or the time is in many
+    -- replies, and so proves nothing.
+    relay_ids := ARRAY(
+        SELECT id FROM unnest(relay_ids || bare_id || split_part(bare_id, '@', 1)) AS id
+        WHERE id ~ '^(?=.*\d).{{6}}|.{{16}}'
+            AND id !~* '^[^@]*\.[a-z]{{2,}}$|^1\d{{9}}$' AND lower(id) IS DISTINCT FROM who
+    );
+    RETURN QUERY SELECT mail.id, person.key, nullif(btrim(mail.category), '')
+    FROM notifyd.messages AS mail, jsonb_each(mail.recipient_status) AS person
+    WHERE attempts <> '[]' AND notifyd.reply_words(attempts) && relay_ids AND {RECIPIENT_MATCHES}
+        AND regexp_split_to_array(person.value ->> 'reply', '[][\s<>(),;=]+') && relay_ids
+    ORDER BY mail.id + 0 DESC LIMIT 2;
+END $$;
+
+-- The kind "accepted" is only a receipt. Without is_sure, the report may be about any of the mail's recipients.
+CREATE OR REPLACE FUNCTION notifyd.record_feedback(
+    given_id text, relay_ids text[], who text, what text, is_bad boolean, note text, code text,
+    is_sure boolean DEFAULT true
+) RETURNS TABLE (row_id bigint, recipient text, is_new boolean) {DEFINER}
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    its_category text;
+    matches integer;
+    standings jsonb;
+BEGIN
+    SELECT *, count(*) OVER () INTO row_id, recipient, its_category, matches
+    FROM notifyd.reported_mail(given_id, relay_ids, notifyd.bare_address(who)) LIMIT 1;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    SELECT recipient_status INTO standings FROM notifyd.messages WHERE id = row_id;
+    IF NOT is_sure AND standings - recipient <> '{{}}' THEN
+        recipient := NULL;
+    END IF;
+
+    -- A recipient who is not yet "sent" may be in doubt, now or soon. Two mails with one Message-ID prove neither.
+    IF what <> 'unsubscribed' AND matches = 1 AND (
+        standings -> recipient ->> 'status' <> 'sent'
+        OR recipient IS NULL AND NOT standings @? '$.*.status ? (@ == "sent")'
+    ) THEN
+        INSERT INTO notifyd.receipts (row_id, address) VALUES (row_id, recipient);
+        PERFORM pg_notify('notifyd', '') FROM pg_trigger
+        WHERE tgrelid = 'notifyd.queue'::regclass AND tgname = 'wake_processor' AND tgenabled <> 'D';
+    END IF;
+
+    is_bad := what = 'bounced' AND is_bad IS TRUE AND recipient IS NOT NULL;
+    note := left(note, 500);
+    code := coalesce(left(code, 20), substring(note FROM '(?<![\w.])[245]\.\d\.\d{{1,3}}(?!\.?\w)'));
+    INSERT INTO notifyd.feedback (row_id, address, kind, status, detail, bad_address)
+    SELECT row_id, recipient, what, code, note, is_bad
+    WHERE what <> 'accepted' AND (recipient IS NOT NULL OR NOT EXISTS (
+        SELECT FROM notifyd.feedback AS known
+        WHERE known.row_id = record_feedback.row_id AND known.address IS NULL AND known.kind = what
+    ))
+    ON CONFLICT DO NOTHING;
+    is_new := FOUND;
+    IF is_new AND recipient IS NOT NULL AND what = 'unsubscribed' THEN
+        PERFORM notifyd.suppress(recipient, its_category, 'unsubscribed', note);
+    ELSIF is_new AND recipient IS NOT NULL AND (is_bad OR what = 'complained') THEN
+        PERFORM notifyd.suppress(recipient, NULL, CASE WHEN is_bad THEN 'bounce' ELSE 'complaint' END, note);
+    END IF;
+    RETURN NEXT;
+END $$;
+
+CREATE OR REPLACE FUNCTION notifyd.report(
+    message_id text, address text, kind text, bad_address boolean DEFAULT false, detail text DEFAULT NULL
+) RETURNS boolean {DEFINER} AS $$
+BEGIN
+    IF (kind IN ('delivered', 'bounced', 'delayed', 'complained', 'unsubscribed')) IS NOT TRUE THEN
+        RAISE invalid_parameter_value
+            USING MESSAGE = 'kind must be delivered, bounced, delayed, complained or unsubscribed';
+    END IF;
+    -- Only a complaint may hide who made it.
+    RETURN (address IS NOT NULL OR kind = 'complained')
+        AND EXISTS (SELECT FROM notifyd.record_feedback(message_id, '{{}}', address, kind, bad_address, detail, NULL));
+END $$;
+"""
+
+# The new table is for whoever may write the daemons' notes. The new function takes the place of the old one.
+OLD_RECORD = "notifyd.record_feedback(text, text[], text, text, boolean, text, text)"
+NEW_RECORD = "notifyd.record_feedback(text, text[], text, text, boolean, text, text, boolean)"
+GRANTS = f"""
+GRANT EXECUTE ON FUNCTION notifyd.reply_words TO PUBLIC;
+REVOKE ALL ON FUNCTION {NEW_RECORD} FROM PUBLIC;
+DO $$
+DECLARE
+    owner regrole := (SELECT relowner FROM pg_class WHERE oid = 'notifyd.queue'::regclass);
+    who regrole;
+BEGIN
+    FOR who IN SELECT grantee FROM pg_class, aclexplode(relacl)
+        WHERE oid = 'notifyd.outages'::regclass AND privilege_type = 'DELETE' AND grantee <> 0
+    LOOP
+        EXECUTE 'GRANT SELECT, DELETE ON notifyd.receipts TO ' || who::text;
+    END LOOP;
+    FOR who IN SELECT grantee FROM pg_proc, aclexplode(proacl)
+        WHERE oid = to_regprocedure('{OLD_RECORD}') AND grantee <> 0
+    LOOP
+        EXECUTE 'GRANT EXECUTE ON FUNCTION {NEW_RECORD} TO ' || who::text;
+    END LOOP;
+    EXECUTE 'ALTER TABLE notifyd.receipts OWNER TO ' || owner::text;
+    EXECUTE 'ALTER FUNCTION notifyd.reply_words OWNER TO ' || owner::text;
+    EXECUTE 'ALTER FUNCTION {NEW_RECORD} OWNER TO ' || owner::text;
+END $$;
+DROP FUNCTION IF EXISTS {OLD_RECORD};
+"""
+
+# Each look-up reads a GIN index's pending list, so that is kept short.
+BY_REPLY = "USING gin (notifyd.reply_words(attempts)) WITH (gin_pending_list_limit = 256) WHERE attempts <> '[]'"
+INDEXES = {
+    "queue_message_id": "ON notifyd.queue (hashtextextended(message_id, 0)) WHERE message_id IS NOT NULL",
+    **{f"{table}_tag": f"ON notifyd.{table} (tag) WHERE tag IS NOT NULL" for table in ("queue", "audit")},
+    **{f"{table}_reply_words": f"ON notifyd.{table} {BY_REPLY}" for table in ("queue", "audit")},
+}
+
+TABLES_ARE_SMALL = "SELECT pg_table_size('notifyd.queue') + pg_table_size('notifyd.audit') < 2000000"
+UNFINISHED_INDEXES = """
+    SELECT relname FROM pg_index JOIN pg_class ON indexrelid = oid
+    WHERE relnamespace = 'notifyd'::regnamespace AND NOT indisvalid
+"""
+
 
 def upgrade() -> None:
-    op.execute(lock_politely("notifyd.queue, notifyd.outages", "ACCESS EXCLUSIVE"))
-    for statements in (TABLES, READING, STOP_OLDER_DAEMONS):
+    op.execute(lock_politely("notifyd.messages, notifyd.outages, notifyd.feedback", "ACCESS EXCLUSIVE"))
+    for statements in (TABLES, READING, WRITE_STATES, STOP_OLDER_DAEMONS, FEEDBACK, GRANTS):
         op.execute(statements)
+    # CONCURRENTLY waits for every older transaction in the database, which a new site need not do.
+    if context.is_offline_mode() or op.get_bind().scalar(text(TABLES_ARE_SMALL)):
+        index_and_validate("")
+    else:
+        op.execute("DO $$BEGIN RAISE WARNING 'building indexes, which waits for every older transaction'; END$$")
+        with op.get_context().autocommit_block():
+            index_and_validate("CONCURRENTLY")
+
+
+def index_and_validate(how: str) -> None:
+    unfinished = [] if context.is_offline_mode() else op.get_bind().scalars(text(UNFINISHED_INDEXES)).all()
+    for name, definition in INDEXES.items():
+        if name in unfinished:
+            op.execute(f"DROP INDEX {how} notifyd.{name}")
+        op.execute(f"CREATE INDEX {how} IF NOT EXISTS {name} {definition}")
+    op.execute("ALTER TABLE notifyd.feedback VALIDATE CONSTRAINT feedback_kind_is_known")
 
 
 def downgrade() -> None:
-    """The function and the trigger stay, since they also serve revision 0002."""
-    op.execute("DELETE FROM notifyd.outages WHERE reason = ''")
-    op.execute("ALTER TABLE notifyd.outages DROP COLUMN holds")
+    """Only on the way to 0001 or to an empty schema: it restores neither the view nor the functions of 0002."""
+    op.execute(f"""
+        DROP INDEX {", ".join(f"notifyd.{name}" for name in INDEXES)};
+        DROP FUNCTION notifyd.reply_words;
+        DROP TABLE notifyd.receipts;
+        DROP VIEW notifyd.messages;
+        CREATE VIEW notifyd.messages AS SELECT;
+        ALTER TABLE notifyd.queue DROP COLUMN tag, DROP COLUMN awaits_receipt;
+        ALTER TABLE notifyd.audit DROP COLUMN tag;
+        DELETE FROM notifyd.outages WHERE reason = '';
+        ALTER TABLE notifyd.outages DROP COLUMN holds;
+    """)

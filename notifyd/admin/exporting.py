@@ -24,7 +24,8 @@ def export(database: Database, settings: CommonSettings, row_id: int) -> bytes:
     row, content, builder = _load(database, settings, row_id)
     try:
         draft = builder.draft(row["id"], content, was_tried=bool(row["message_id"]))
-        return builder.build(draft, now=datetime.now(UTC), stamp=_stamp(row), is_retry=row["is_retry"]).data
+        mail = builder.build(draft, now=datetime.now(UTC), stamp=_stamp(row), is_retry=row["is_retry"], tag=row["tag"])
+        return mail.data
     except (InvalidMail, RenderingFailed) as error:
         raise NoMail(f"row {row['id']} gives no mail: {error}") from None
 
@@ -55,7 +56,7 @@ def _load(database: Database, settings: CommonSettings, row_id: int) -> tuple[Re
     route = settings.all_routes.get(row["route"])
     relays = [each for each in settings.relays if each.name == row["relay"]] or (route.relays if route else [])
     content = Content(**{name: row[name] for name in Content._fields})
-    return row, content, Builder(settings, database, relays[0].headers if relays else {})
+    return row, content, Builder(settings, database, relays[0] if relays else None)
 
 
 def _stamp(row: Report) -> Stamp | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from notifyd.config.values import parse_duration
 from notifyd.model.rows import Status
+from notifyd.store.suppressions import KINDS
 
 Moment = timedelta | datetime
 """A duration before now, or a time. A time with no zone is in the database's zone, as the displayed times are."""
@@ -30,6 +31,8 @@ class Filter:
     message_id: str | None = None
     subject: str | None = None
     metadata: tuple[tuple[str, str], ...] = ()
+    feedback: str | None = None
+    """A kind of report that came back."""
     text: str | None = None
     """From a search box: an address or a part of one, a Message-ID, a key, or words of a subject."""
     id_or_key: str | None = None
@@ -45,10 +48,14 @@ class BadField(Exception):
         self.name, self.problem = name, problem
 
 
-def parse_filter(*, since: str | None, until: str | None, metadata: Iterable[str], **others: Any) -> Filter:
+def parse_filter(
+    *, since: str | None, until: str | None, metadata: Iterable[str], feedback: str | None, **others: Any
+) -> Filter:
     """From what a person typed. Raises BadField."""
+    if feedback and (feedback := feedback.lower()) not in KINDS:
+        raise BadField("feedback", f"must be one of {', '.join(KINDS)}")
     start, end = _moment("since", since), _moment("until", until, days_later=1)
-    return Filter(since=start, until=end, metadata=tuple(map(_pair, metadata)), **others)
+    return Filter(since=start, until=end, metadata=tuple(map(_pair, metadata)), feedback=feedback, **others)
 
 
 def _moment(name: str, text: str | None, *, days_later: int = 0) -> Moment | None:

@@ -19,7 +19,7 @@ from notifyd.model.addresses import spellings, whole_address
 from notifyd.model.rows import Status
 from notifyd.store.database import Database, Found
 from notifyd.store.fragments import ROUTE
-from notifyd.store.models import SCHEMA, Audit, Queue
+from notifyd.store.models import SCHEMA, Audit, Feedback, Queue
 
 _RECENT_ROWS = 5000
 _MOST_WORDS = 10
@@ -40,6 +40,8 @@ def newest(database: Database, wanted: Filter, limit: int) -> list[Report]:
         texts = [func.substr(_MESSAGES.c[name], 1, 1000).label(name) for name in _CUT_SHORT]
         texts += [_MESSAGES.c.idempotency_key.label("idempotency_key")]
         texts += [cast(_MESSAGES.c.metadata, Text).label("metadata")]
+        was_settled = _MESSAGES.c.attempts.contains(sa.literal_column("""'[{"outcome": "settled"}]'::jsonb"""))
+        texts += [was_settled.label("doubt_settled")]
         is_chosen = _MESSAGES.c.id == sa.any_(func.array(ids.scalar_subquery()))
         found = select(*_MESSAGES.c[_BRIEF], *texts).where(is_chosen).subquery()
         as_json = select(func.to_json(found.table_valued()).label("brief")).order_by(found.c.id.desc())
@@ -117,6 +119,8 @@ def _conditions(rows: FromClause, wanted: Filter) -> Iterator[ColumnElement[bool
         yield _has_message_id(row.message_id, wanted.message_id)
     if wanted.subject:
         yield _mentions(row.subject, wanted.subject)
+    if wanted.feedback:
+        yield row.id.in_(select(Feedback.row_id).where(Feedback.kind == wanted.feedback))
     for key, value in wanted.metadata:
         # On a command line, 48213 may be the number or the text.
         forms = [json.dumps(value), value] if _JSON_SCALAR.fullmatch(value) else [json.dumps(value)]

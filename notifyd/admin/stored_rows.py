@@ -27,7 +27,8 @@ _STORY = f"""
             (SELECT json_build_object(
                 'until', due_at, 'due', due_at <= now(), 'scheduled', send_after > now(),
                 'overdue', expires_at <= now(), 'claimed', claim IS NOT NULL, 'handed_over', hand_over IS NOT NULL,
-                'collecting', {COLLECTING}, 'kind_hash', {KIND},
+                'awaits_receipt', awaits_receipt, 'collecting', {COLLECTING},
+                'kind_hash', {KIND},
                 'since', extract(epoch FROM LEAST({WAITING_SINCE}, now())),
                 'lease_ends_at', (SELECT ends_at FROM notifyd.leases WHERE claim = queue.claim AND ends_at > now())
             ) FROM notifyd.queue WHERE id = %(id)s AND status = 'incomplete') AS waiting
@@ -40,7 +41,7 @@ _BODY_COLUMNS = ", ".join(
 _BODIES = f"SELECT {_BODY_COLUMNS} FROM notifyd.messages WHERE id = %(id)s"
 _CONTENT = f"""
     SELECT id, merged_into, purged_at IS NOT NULL AS is_purged, retry_of IS NOT NULL AS is_retry, {ROUTE} AS route,
-        attempts -> -1 ->> 'relay' AS relay, message_id, date_header,
+        attempts -> -1 ->> 'relay' AS relay, message_id, date_header, tag,
         extract(epoch FROM GREATEST(LEAST(coalesce(handed_over_at, created_at), now()), 'epoch'))::float AS sent,
         {", ".join(f"{sql} AS {name}" for name, sql in CONTENT.items())}
     FROM notifyd.messages WHERE id = %(id)s

@@ -23,6 +23,7 @@ _TRIES = {
     "deferred": "Deferred by {}",
     "rejected": "Refused by {}",
     "uncertain": "Sent to {}, which may or may not have accepted it",
+    "settled": "No longer in doubt",
 }
 _ENDINGS = {
     "partial": "Ended: only some of its recipients got it",
@@ -127,6 +128,8 @@ def _why(row: Report, holdups: Report) -> str:
         return "the relay has the whole mail, and has not answered yet"
     if state["claimed"]:
         return "a daemon is sending it now"
+    if state["awaits_receipt"] and not state["due"]:
+        return f"it may have been sent, so it waits for a receipt until {until}"
     if state["overdue"] or not row["retries_left"]:
         return "it has no time or no tries left, and will soon be given up"
     reasons = list(holdups_in_words(row["route"], holdups).values())

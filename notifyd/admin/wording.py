@@ -4,7 +4,12 @@ import re
 
 from notifyd.admin.reports import Report
 
-_FEEDBACK = {"bounced": "Bounced for {}", "delayed": "Delayed for {}", "complained": "{} complained of it as spam"}
+_FEEDBACK = {
+    "delivered": "Delivered to {}",
+    "bounced": "Bounced for {}",
+    "delayed": "Delayed for {}",
+    "complained": "{} complained of it as spam",
+}
 
 
 def moment(time: str | None) -> str:
@@ -55,9 +60,12 @@ def refusal_in_words(refusal: Report) -> str:
 
 
 def feedback_in_words(feedback: Report) -> str:
-    words = _FEEDBACK.get(feedback["kind"], "{} unsubscribed").format(feedback["address"] or "an erased address")
+    who = feedback["address"] or ("an erased address" if feedback["detail"] is None else "one of its recipients")
+    words = _FEEDBACK.get(feedback["kind"], "{} unsubscribed").format(who)
     words += ", which is a bad address" if feedback["bad_address"] else ""
-    return f"{words}: {detail}" if (detail := feedback["detail"] or feedback["status"]) else words
+    status, detail = feedback["status"] or "", feedback["detail"] or ""
+    said = detail if status in detail else f"{status} {detail}".strip()
+    return f"{words}: {said}" if said else words
 
 
 def suppression_in_words(suppression: Report) -> str:

@@ -70,6 +70,8 @@ def _findings(config: Path | None) -> Iterator[Finding]:
         for relay in route.relays:
             ok, detail = _try_relay(relay, database, refusing.get(relay.name))
             yield Finding(f"relay {relay.name}", ok, f"route {name}: {detail}" if settings.routes else detail)
+            if relay.receipt_wait and (problem := _why_no_receipt_can_come(relay, relay.receipt_wait, settings)):
+                yield Finding(f"receipts of {relay.name}", True, f"WARNING: receipt_wait is set, but {problem}")
     if settings.feedback.imap:
         yield _try_mailbox(settings.feedback.imap, database)
 
@@ -109,6 +111,8 @@ def _privileges(settings: Settings, database: Database) -> tuple[bool, str]:
     in_use += ["mailboxes"] if settings.feedback.imap else []
     if missing := schema.missing_privileges(database, "queue", "audit", "leases", "outages", *in_use):
         return False, f"the role lacks {', '.join(missing)}; check the role's GRANTs"
+    if any(relay.receipt_wait for relay in settings.relays) and not schema.may_use_receipts(database):
+        return False, "the role lacks SELECT or DELETE on notifyd.receipts; check the role's GRANTs"
     if schema.missing_privileges(database, "pauses", "daemons", "refusals", "refresh_tokens", "suppressions"):
         return True, f"revision {schema.REVISION}; for `pause` and other newer features, run the manual's GRANTs again"
     return True, f"revision {schema.REVISION}"
@@ -157,14 +161,30 @@ def _refusing_relays(settings: Settings, database: Database, holdups: Holdups) -
 
 def _try_relay(relay: RelaySettings, database: Database, refusal: str | None) -> tuple[bool, str]:
     try:
-        Dialer(relay, database).dial().close()
+        (session := Dialer(relay, database).dial()).close()
     except RelayUnavailable as error:
         return False, str(error)
     if refusal:
         return False, f"it connects, but {refusal}. This ends once it accepts a mail; try `notifyd send --wait`"
     security = "no TLS" if relay.security == "none" else "TLS verified"
     login = f"logged in as {relay.username}" if relay.username else "no login"
-    return True, f"connected, {security}, {login}"
+    lacks_dsn = relay.ask_for_receipts and "DSN" not in session.extensions
+    warning = "; WARNING: ask_for_receipts is set, but the relay offers no DSN" if lacks_dsn else ""
+    return True, f"connected, {security}, {login}{warning}"
+
+
+def _why_no_receipt_can_come(relay: RelaySettings, wait: float, settings: Settings) -> str | None:
+    if relay.provider and settings.webhooks.listen:
+        return None
+    if not relay.ask_for_receipts:
+        return "webhooks.listen is not" if relay.provider else "neither ask_for_receipts nor provider is"
+    if not (imap := settings.feedback.imap):
+        return "feedback.imap is not, so receipts come only if they are piped to `notifyd feedback`"
+    if imap.interval >= wait:
+        return (
+            f"the mailbox is read only every {span(imap.interval)}; make feedback.imap.interval shorter than the wait"
+        )
+    return None
 
 
 def _try_mailbox(imap: ImapSettings, database: Database) -> Finding:

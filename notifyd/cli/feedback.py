@@ -35,7 +35,7 @@ def feedback(
     config: ConfigOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Record the bounce or complaint on standard input.
+    """Record the bounce, complaint or receipt on standard input.
 
     Exits 75 when the database is down, so that a mail server tries again. A mail that matches nothing is not an error.
     """
@@ -62,7 +62,7 @@ def feedback(
     elif dry_run and results:
         output.table([each.values() for each in results], header=_PRINTED)
     elif dry_run:
-        output.line("This is not a bounce or a complaint.")
+        output.line("This is not a bounce or a complaint, nor a receipt.")
 
 
 def list_suppressions(

@@ -10,6 +10,7 @@ import typer
 
 from notifyd.admin.filters import BadField, Filter, parse_filter
 from notifyd.model.rows import Status
+from notifyd.store.suppressions import KINDS
 
 
 def _text(text: str) -> str:
@@ -39,6 +40,7 @@ _OPTIONS = {
     "key": _option("KEY", "With this idempotency_key.", "--key", parser=_text),
     "message_id": _option("ID", "With this Message-ID, with or without <>."),
     "subject": _option("TEXT", "With this text in the subject."),
+    "feedback": _option("KIND", f"With such a report: {', '.join(KINDS)}."),
     "metadata": Annotated[list[str] | None, _METADATA],
 }
 

@@ -74,7 +74,8 @@ def list_rows(
 
 def _cells(row: reports.Report) -> list[object]:
     texts = [excerpt(row[name] or "", _TEXT_WIDTH) for name in ("recipient", "subject")]
-    problems = "; ".join(filter(None, [*map(feedback_in_words, row["feedback"]), row["last_error"]]))
+    settled = row["doubt_settled"] and "Doubt settled by a receipt"
+    problems = "; ".join(filter(None, [settled, *map(feedback_in_words, row["feedback"]), row["last_error"]]))
     return [row["id"], row["status"], moment(row["created_at"]), *texts, excerpt(problems, 200)]
 
 
@@ -86,7 +87,14 @@ def _narrow_cells(row: reports.Report) -> list[object]:
     except InvalidMail:
         who = row["recipient"] or ""
     came_back = "; ".join(f"{each['kind']} {each['status'] or ''}".strip() for each in row["feedback"])
-    said = came_back or row["last_error"] or row["subject"] or row["template"] or ""
+    said = (
+        came_back
+        or row["last_error"]
+        or (row["doubt_settled"] and "doubt settled")
+        or row["subject"]
+        or row["template"]
+        or ""
+    )
     return [row["id"], row["status"], moment(row["created_at"])[5:16], excerpt(who, 36), excerpt(said)]
 
 

@@ -633,7 +633,7 @@ IF found_revision = '0002' THEN
 SET LOCAL statement_timeout = 0;
         SET LOCAL lock_timeout = 0;
         -- This holds up no INSERT, and makes autovacuum give way.
-        LOCK TABLE notifyd.queue, notifyd.outages IN SHARE UPDATE EXCLUSIVE MODE;
+        LOCK TABLE notifyd.messages, notifyd.outages, notifyd.feedback IN SHARE UPDATE EXCLUSIVE MODE;
         SET LOCAL lock_timeout = '300ms';
         DO $$
         DECLARE
@@ -642,7 +642,7 @@ SET LOCAL statement_timeout = 0;
         BEGIN
             LOOP
                 BEGIN
-                    LOCK TABLE notifyd.queue, notifyd.outages IN ACCESS EXCLUSIVE MODE;
+                    LOCK TABLE notifyd.messages, notifyd.outages, notifyd.feedback IN ACCESS EXCLUSIVE MODE;
                     RETURN;
                 EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
                     earlier := ARRAY(SELECT virtualtransaction FROM
@@ -664,6 +664,31 @@ SET LOCAL statement_timeout = 0;
         END $$;
 
 ALTER TABLE notifyd.outages ADD COLUMN IF NOT EXISTS holds jsonb NOT NULL DEFAULT '[]';
+ALTER TABLE notifyd.queue
+    ADD COLUMN IF NOT EXISTS tag text, ADD COLUMN IF NOT EXISTS awaits_receipt boolean NOT NULL DEFAULT false;
+ALTER TABLE notifyd.audit ADD COLUMN IF NOT EXISTS tag text;
+ALTER TABLE notifyd.feedback DROP CONSTRAINT feedback_kind_is_known, ADD CONSTRAINT feedback_kind_is_known
+    CHECK (kind IN ('delivered', 'bounced', 'delayed', 'complained', 'unsubscribed')) NOT VALID;
+
+CREATE OR REPLACE VIEW notifyd.messages AS
+    SELECT
+    id, status, recipient, cc, bcc, reply_to, sender, subject, body_text, body_html, headers, attachments, raw,
+    retries_left, priority, send_after, expires_at, idempotency_key, resend_if_uncertain, metadata, created_at,
+    handed_over_at, message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of, finished_at
+, NULL::timestamptz AS archived_at, NULL::timestamptz AS purged_at, route, return_path, template, locale, digest_key, category, data, merged_into, date_header, tag
+    FROM notifyd.queue
+    UNION ALL
+    SELECT
+    id, status, recipient, cc, bcc, reply_to, sender, subject, body_text, body_html, headers, attachments, raw,
+    retries_left, priority, send_after, expires_at, idempotency_key, resend_if_uncertain, metadata, created_at,
+    handed_over_at, message_id, last_error, attempts, recipient_status, uncertain_attempts, retry_of, finished_at
+, archived_at, purged_at, route, return_path, template, locale, digest_key, category, data, merged_into, date_header, tag FROM notifyd.audit;
+
+CREATE TABLE IF NOT EXISTS notifyd.receipts (
+    id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    row_id bigint NOT NULL,
+    address text
+);
 
 -- 1e131000 is stored in a few bytes, and spelt out in 131,001. jsonb_path_query would take quadratic time.
 CREATE OR REPLACE FUNCTION notifyd.json_text(value jsonb) RETURNS text
@@ -678,11 +703,205 @@ BEGIN
     RETURN value::text;
 END $$;
 
+-- The words of the relay's 250s, among which is its own id for the mail. The cut keeps an index entry short enough.
+CREATE OR REPLACE FUNCTION notifyd.reply_words(attempts jsonb) RETURNS text[] LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
+    SELECT array_remove(array_remove(array_remove(string_to_array(
+        translate(
+            jsonb_path_query_array(attempts, '$[*] ? (@.outcome == "sent").reply')::text, '[]<>(),;="\', '           '
+        ), ' '
+    ), ''), '250'), '2.0.0')::varchar(200)[]::text[]
+$$;
+
+CREATE OR REPLACE FUNCTION notifyd.write_states(changes json, ids bigint[])
+RETURNS TABLE (place integer, new_version text) LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN QUERY
+    UPDATE notifyd.queue SET
+        status = new.status, retries_left = new.retries_left, uncertain_attempts = new.uncertain_attempts,
+        attempts = new.attempts, recipient_status = new.recipient_status, last_error = new.last_error,
+        message_id = new.message_id, date_header = new.date_header, tries_spent = new.tries_spent,
+        abandoned_claims = new.abandoned_claims, claim = new.claim, hand_over = new.hand_over,
+        tag = coalesce(new.tag, queue.tag), awaits_receipt = new.awaits_receipt IS TRUE,
+        subject = coalesce(new.rendering ->> 'subject', subject),
+        body_text = coalesce(new.rendering ->> 'body_text', body_text),
+        body_html = coalesce(new.rendering ->> 'body_html', body_html),
+        handed_over_at = CASE WHEN new.hands_over THEN now() ELSE handed_over_at END,
+        next_try_at = CASE WHEN new.wait > 0 THEN LEAST(
+            now() + make_interval(secs => new.wait),
+            -- The wait for a receipt leaves a minute in which to send again, or else half of the time that is left.
+            CASE WHEN new.awaits_receipt AND isfinite(expires_at)
+                THEN GREATEST(expires_at - interval '1 minute', now() + (expires_at - now()) / 2) END
+        ) ELSE next_try_at END,
+        finished_at = CASE WHEN new.status <> 'incomplete' THEN coalesce(finished_at, now()) END
+    FROM json_to_recordset(changes) AS new (
+        position integer, id bigint, version text, status text, retries_left integer, uncertain_attempts integer,
+        attempts jsonb, recipient_status jsonb, last_error text, message_id text, date_header text,
+        tries_spent integer, abandoned_claims integer, claim uuid, hand_over jsonb, hands_over boolean, wait float,
+        rendering jsonb, tag text, awaits_receipt boolean
+    )
+    WHERE queue.id = ANY(ARRAY(
+            SELECT id FROM notifyd.queue WHERE id = ANY(ids) FOR NO KEY UPDATE SKIP LOCKED
+        ))
+        AND queue.id = new.id AND queue.xmin::text = new.version
+        AND (new.hands_over AND expires_at <= now()) IS NOT TRUE
+    RETURNING new.position, queue.xmin::text;
+END $$;
+
 CREATE OR REPLACE TRIGGER refuse_older_archiving AFTER DELETE ON notifyd.queue FOR EACH ROW
     WHEN (num_nonnulls(OLD.route, OLD.return_path, OLD.template, OLD.locale, OLD.digest_key, OLD.category, OLD.data,
             OLD.merged_into) > 0
         AND coalesce(current_setting('notifyd.revision', true), '') = '')
     EXECUTE FUNCTION notifyd.refuse_older_archiving();
+
+-- The newest two mails that a report may be about. With no address, the mail must have had one recipient.
+CREATE OR REPLACE FUNCTION notifyd.reported_mail(given_id text, relay_ids text[], who text)
+RETURNS TABLE (row_id bigint, address text, its_category text) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    bare_id text := btrim(given_id, E'<> \t\r\n');
+    its_tag text := (SELECT id FROM unnest(relay_ids || bare_id) AS id WHERE id ~ '^notifyd-[0-9a-f]+$' LIMIT 1);
+BEGIN
+    -- A tag alone decides, since another database may have a mail with the same Message-ID.
+    IF its_tag IS NOT NULL THEN
+        RETURN QUERY SELECT mail.id, person.key, nullif(btrim(mail.category), '')
+        FROM notifyd.messages AS mail, jsonb_each(mail.recipient_status) AS person
+        WHERE mail.tag = its_tag AND
+    mail.handed_over_at IS NOT NULL AND strpos(person.key, '@') > 0
+    AND (person.value ->> 'status' IN ('sent', 'pending') OR person.value ? 'may_have_it')
+    AND coalesce(lower(person.key) = who, mail.recipient_status - person.key = '{}')
+ LIMIT 1;
+        RETURN;
+    END IF;
+
+    RETURN QUERY SELECT mail.id, person.key, nullif(btrim(mail.category), '')
+    FROM notifyd.messages AS mail, jsonb_each(mail.recipient_status) AS person
+    WHERE hashtextextended(message_id, 0) IN (hashtextextended('<' || bare_id || '>', 0), hashtextextended(bare_id, 0))
+        AND message_id IN ('<' || bare_id || '>', bare_id) AND
+    mail.handed_over_at IS NOT NULL AND strpos(person.key, '@') > 0
+    AND (person.value ->> 'status' IN ('sent', 'pending') OR person.value ? 'may_have_it')
+    AND coalesce(lower(person.key) = who, mail.recipient_status - person.key = '{}')
+
+    ORDER BY mail.id + 0 DESC LIMIT 2;
+    IF FOUND THEN
+        RETURN;
+    END IF;
+
+    -- SES puts the id of its 250 before the @ of a Message-ID of its own. A word, a host name or the time is in many
+    -- replies, and so proves nothing.
+    relay_ids := ARRAY(
+        SELECT id FROM unnest(relay_ids || bare_id || split_part(bare_id, '@', 1)) AS id
+        WHERE id ~ '^(?=.*\d).{6}|.{16}'
+            AND id !~* '^[^@]*\.[a-z]{2,}$|^1\d{9}$' AND lower(id) IS DISTINCT FROM who
+    );
+    RETURN QUERY SELECT mail.id, person.key, nullif(btrim(mail.category), '')
+    FROM notifyd.messages AS mail, jsonb_each(mail.recipient_status) AS person
+    WHERE attempts <> '[]' AND notifyd.reply_words(attempts) && relay_ids AND
+    mail.handed_over_at IS NOT NULL AND strpos(person.key, '@') > 0
+    AND (person.value ->> 'status' IN ('sent', 'pending') OR person.value ? 'may_have_it')
+    AND coalesce(lower(person.key) = who, mail.recipient_status - person.key = '{}')
+
+        AND regexp_split_to_array(person.value ->> 'reply', '[][\s<>(),;=]+') && relay_ids
+    ORDER BY mail.id + 0 DESC LIMIT 2;
+END $$;
+
+-- The kind "accepted" is only a receipt. Without is_sure, the report may be about any of the mail's recipients.
+CREATE OR REPLACE FUNCTION notifyd.record_feedback(
+    given_id text, relay_ids text[], who text, what text, is_bad boolean, note text, code text,
+    is_sure boolean DEFAULT true
+) RETURNS TABLE (row_id bigint, recipient text, is_new boolean) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    its_category text;
+    matches integer;
+    standings jsonb;
+BEGIN
+    SELECT *, count(*) OVER () INTO row_id, recipient, its_category, matches
+    FROM notifyd.reported_mail(given_id, relay_ids, notifyd.bare_address(who)) LIMIT 1;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    SELECT recipient_status INTO standings FROM notifyd.messages WHERE id = row_id;
+    IF NOT is_sure AND standings - recipient <> '{}' THEN
+        recipient := NULL;
+    END IF;
+
+    -- A recipient who is not yet "sent" may be in doubt, now or soon. Two mails with one Message-ID prove neither.
+    IF what <> 'unsubscribed' AND matches = 1 AND (
+        standings -> recipient ->> 'status' <> 'sent'
+        OR recipient IS NULL AND NOT standings @? '$.*.status ? (@ == "sent")'
+    ) THEN
+        INSERT INTO notifyd.receipts (row_id, address) VALUES (row_id, recipient);
+        PERFORM pg_notify('notifyd', '') FROM pg_trigger
+        WHERE tgrelid = 'notifyd.queue'::regclass AND tgname = 'wake_processor' AND tgenabled <> 'D';
+    END IF;
+
+    is_bad := what = 'bounced' AND is_bad IS TRUE AND recipient IS NOT NULL;
+    note := left(note, 500);
+    code := coalesce(left(code, 20), substring(note FROM '(?<![\w.])[245]\.\d\.\d{1,3}(?!\.?\w)'));
+    INSERT INTO notifyd.feedback (row_id, address, kind, status, detail, bad_address)
+    SELECT row_id, recipient, what, code, note, is_bad
+    WHERE what <> 'accepted' AND (recipient IS NOT NULL OR NOT EXISTS (
+        SELECT FROM notifyd.feedback AS known
+        WHERE known.row_id = record_feedback.row_id AND known.address IS NULL AND known.kind = what
+    ))
+    ON CONFLICT DO NOTHING;
+    is_new := FOUND;
+    IF is_new AND recipient IS NOT NULL AND what = 'unsubscribed' THEN
+        PERFORM notifyd.suppress(recipient, its_category, 'unsubscribed', note);
+    ELSIF is_new AND recipient IS NOT NULL AND (is_bad OR what = 'complained') THEN
+        PERFORM notifyd.suppress(recipient, NULL, CASE WHEN is_bad THEN 'bounce' ELSE 'complaint' END, note);
+    END IF;
+    RETURN NEXT;
+END $$;
+
+CREATE OR REPLACE FUNCTION notifyd.report(
+    message_id text, address text, kind text, bad_address boolean DEFAULT false, detail text DEFAULT NULL
+) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF (kind IN ('delivered', 'bounced', 'delayed', 'complained', 'unsubscribed')) IS NOT TRUE THEN
+        RAISE invalid_parameter_value
+            USING MESSAGE = 'kind must be delivered, bounced, delayed, complained or unsubscribed';
+    END IF;
+    -- Only a complaint may hide who made it.
+    RETURN (address IS NOT NULL OR kind = 'complained')
+        AND EXISTS (SELECT FROM notifyd.record_feedback(message_id, '{}', address, kind, bad_address, detail, NULL));
+END $$;
+
+GRANT EXECUTE ON FUNCTION notifyd.reply_words TO PUBLIC;
+REVOKE ALL ON FUNCTION notifyd.record_feedback(text, text[], text, text, boolean, text, text, boolean) FROM PUBLIC;
+DO $$
+DECLARE
+    owner regrole := (SELECT relowner FROM pg_class WHERE oid = 'notifyd.queue'::regclass);
+    who regrole;
+BEGIN
+    FOR who IN SELECT grantee FROM pg_class, aclexplode(relacl)
+        WHERE oid = 'notifyd.outages'::regclass AND privilege_type = 'DELETE' AND grantee <> 0
+    LOOP
+        EXECUTE 'GRANT SELECT, DELETE ON notifyd.receipts TO ' || who::text;
+    END LOOP;
+    FOR who IN SELECT grantee FROM pg_proc, aclexplode(proacl)
+        WHERE oid = to_regprocedure('notifyd.record_feedback(text, text[], text, text, boolean, text, text)') AND grantee <> 0
+    LOOP
+        EXECUTE 'GRANT EXECUTE ON FUNCTION notifyd.record_feedback(text, text[], text, text, boolean, text, text, boolean) TO ' || who::text;
+    END LOOP;
+    EXECUTE 'ALTER TABLE notifyd.receipts OWNER TO ' || owner::text;
+    EXECUTE 'ALTER FUNCTION notifyd.reply_words OWNER TO ' || owner::text;
+    EXECUTE 'ALTER FUNCTION notifyd.record_feedback(text, text[], text, text, boolean, text, text, boolean) OWNER TO ' || owner::text;
+END $$;
+DROP FUNCTION IF EXISTS notifyd.record_feedback(text, text[], text, text, boolean, text, text);
+
+CREATE INDEX  IF NOT EXISTS queue_message_id ON notifyd.queue (hashtextextended(message_id, 0)) WHERE message_id IS NOT NULL;
+
+CREATE INDEX  IF NOT EXISTS queue_tag ON notifyd.queue (tag) WHERE tag IS NOT NULL;
+
+CREATE INDEX  IF NOT EXISTS audit_tag ON notifyd.audit (tag) WHERE tag IS NOT NULL;
+
+CREATE INDEX  IF NOT EXISTS queue_reply_words ON notifyd.queue USING gin (notifyd.reply_words(attempts)) WITH (gin_pending_list_limit = 256) WHERE attempts <> '[]';
+
+CREATE INDEX  IF NOT EXISTS audit_reply_words ON notifyd.audit USING gin (notifyd.reply_words(attempts)) WITH (gin_pending_list_limit = 256) WHERE attempts <> '[]';
+
+ALTER TABLE notifyd.feedback VALIDATE CONSTRAINT feedback_kind_is_known;
 
 UPDATE notifyd.alembic_version SET version_num='0003' WHERE notifyd.alembic_version.version_num = '0002';
 

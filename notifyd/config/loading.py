@@ -18,8 +18,10 @@ from notifyd.config.settings import CommonSettings, Settings, TemplateSettings
 from notifyd.model.text import printable
 
 DEFAULT_PATH = Path("/etc/notifyd/config.toml")
-SECRETS = ("url", "listen_url", "password", "client_secret", "refresh_token", "private_key")
+_SIGNING_KEYS = ("mailgun_key", "sendgrid_key", "resend_key")
+SECRETS = ("url", "listen_url", "password", "client_secret", "refresh_token", "private_key", *_SIGNING_KEYS)
 _LOGINS = {"password", "password_file", "oauth2", "ca_file", "client_certificate_file", "client_key_file"}
+_LOGINS |= {*_SIGNING_KEYS, *(f"{key}_file" for key in _SIGNING_KEYS)}
 
 Toml = dict[str, Any]
 Key = tuple[str | int, ...]
@@ -45,19 +47,20 @@ def load_settings(given: Path | None = None) -> Settings:
     path = settings_path(given)
     toml = _gather(path, {})
     _leave_out_logins(toml.get("web"))
+    _leave_out_logins(toml.get("webhooks"))
     return _checked(Settings, {"database": {}, "mail": {}, "smtp": {}} | toml, path)
 
 
 def load_common_settings(
     given: Path | None = None, *, database_url: SecretStr | None = None, for_web: bool = False
 ) -> CommonSettings:
-    """The only secret that this reads is database.url. With `for_web`, it also reads the pages' password."""
+    """The only secret that this reads is database.url. With `for_web`, it also reads those of the listeners."""
     path = settings_path(given)
     toml = _gather(path, {"database": {"url": database_url.get_secret_value()}} if database_url else {})
     for where, table in list(_tables(toml, ())):
         if where == ("database",):
             table.pop("listen_url_file", None)
-        elif "password" in _keys_at(where) and not (for_web and where == ("web",)):
+        elif "password" in _keys_at(where) and not (for_web and where in [("web",), ("webhooks",)]):
             _leave_out_logins(table)
     needed = {name: table for name, table in toml.items() if table != {} and name not in ("dkim", "feedback")}
     return _checked(CommonSettings, {"database": {}} | needed, path)

@@ -14,6 +14,7 @@ from notifyd.config.values import (
     CaFile,
     Count,
     Domain,
+    Duration,
     Host,
     Rate,
     Table,
@@ -24,6 +25,7 @@ from notifyd.config.values import (
 )
 from notifyd.mail import headers
 from notifyd.mail.content import InvalidMail, custom_headers
+from notifyd.mail.tags import Provider
 
 USUAL_PORTS = {"starttls": 587, "tls": 465, "none": 25}
 
@@ -67,6 +69,9 @@ class RelaySettings(Table):
     rate_limit: Rate | None = None
     limits: list[AccountLimit] = Field(default_factory=list)
     headers: dict[str, str] = Field(default_factory=dict)
+    provider: Annotated[Provider | None, ANY_CASE] = None
+    ask_for_receipts: bool = False
+    receipt_wait: Duration | None = None
     name: str = Field(default_factory=lambda table: f"{table.get('host')}:{table.get('port')}")
 
     @field_validator("name")

@@ -129,6 +129,16 @@ class WebSettings(Table):
     show_bodies: bool = False
 
 
+class WebhookSettings(Table):
+    """Only `notifyd web` reads the secrets, and it requires one."""
+
+    listen: ListenAddress | None = None
+    password: SecretStr | None = None
+    mailgun_key: SecretStr | None = None
+    sendgrid_key: SecretStr | None = None
+    resend_key: SecretStr | None = None
+
+
 class LogSettings(Table):
     level: Annotated[Literal["debug", "info", "warning", "error"], ANY_CASE] = "info"
     format: Annotated[Literal["auto", "json", "console"], ANY_CASE] = "auto"
@@ -162,6 +172,7 @@ class CommonSettings(BaseSettings):
     unsubscribe: UnsubscribeSettings = UnsubscribeSettings()
     feedback: FeedbackSettings = FeedbackSettings()
     web: WebSettings = WebSettings()
+    webhooks: WebhookSettings = WebhookSettings()
     log: LogSettings = LogSettings()
     metrics: MetricsSettings = MetricsSettings()
 

@@ -60,9 +60,13 @@ class Daemon:
 
         def each_job() -> None:
             try:
+                # A receipt must be read before its row's wait ends. Otherwise, sending must not wait for the mailbox.
+                reads_first = any(relay.receipt_wait for relay in self.settings.relays)
+                if self._mailbox and reads_first:
+                    self._mailbox.run_once()
                 log.info("processor_finished", **self._processor.run_once())
                 self._janitor.run_once()
-                if self._mailbox:
+                if self._mailbox and not reads_first:
                     self._mailbox.run_once()
             except Exception as error:
                 self._fail(error)

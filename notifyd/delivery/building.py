@@ -1,11 +1,12 @@
 """From a row's columns to its mail, with the optional steps: a template, the unsubscribe link, and DKIM."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, NamedTuple
 
+from notifyd.config.relays import RelaySettings
 from notifyd.config.settings import DEFAULT_MAX_SIZE, CommonSettings, DkimSettings
 from notifyd.mail import content as columns
 from notifyd.mail.compose import Composer, Mail, Stamp
@@ -31,7 +32,7 @@ class Draft(NamedTuple):
 class Builder:
     """For one relay. Raises InvalidMail, RenderingFailed and DatabaseError."""
 
-    def __init__(self, settings: CommonSettings, database: Database, headers: Mapping[str, str]) -> None:
+    def __init__(self, settings: CommonSettings, database: Database, relay: RelaySettings | None) -> None:
         self._settings = settings
         self._database = database
         mail = settings.mail
@@ -40,7 +41,8 @@ class Builder:
             max_size=mail.max_size if mail else DEFAULT_MAX_SIZE,
             return_path=mail.return_path if mail else None,
             redirect_to=mail.redirect_to if mail else None,
-            headers=headers,
+            headers=relay.headers if relay else {},
+            provider=relay.provider if relay else None,
             skips_bad_recipients=True,
             signer=_signer(settings.dkim) if settings.dkim else None,
         )
@@ -63,6 +65,7 @@ class Builder:
         now: datetime,
         stamp: Stamp | None,
         is_retry: bool,
+        tag: str | None,
         unique: str | None = None,
         ascii_only: bool = False,
     ) -> Mail:
@@ -75,6 +78,7 @@ class Builder:
             is_retry=is_retry,
             ascii_only=ascii_only,
             unsubscribe_url=draft.unsubscribe_url,
+            tag=tag,
         )
         return replace(mail, stamp=mail.stamp._replace(rendering=draft.rendering)) if draft.rendering else mail
 

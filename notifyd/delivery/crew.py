@@ -11,6 +11,7 @@ from notifyd.delivery.connection import Connection, History
 from notifyd.delivery.driver import Driver
 from notifyd.delivery.notes import Notes
 from notifyd.delivery.prepare import Preparer
+from notifyd.delivery.receipts import Receipts
 from notifyd.delivery.recorder import Recorder
 from notifyd.delivery.sender import Sender
 from notifyd.delivery.takeover import Takeover
@@ -50,6 +51,7 @@ class Crew:
         self.writer = Writer(database, settings, on_settled=wake_run)
         self.recorder = Recorder(database, self.writer, retry, on_requeued)
         self.takeover = Takeover(database, self.recorder, settings)
+        self.receipts = Receipts(database, max_age=retry.max_age)
         self.notes: Notes = Notes(database, settings, follows.notes if follows else None)
         dispatcher = Dispatcher(settings)
         if follows:
@@ -95,7 +97,7 @@ class Crew:
     def _senders_of(self, relay: Relay) -> Iterator[Sender]:
         database, settings = self._database, self._settings
         dialer = Dialer(relay.settings, database)
-        preparer = Preparer(Builder(settings, database, relay.settings.headers), self.claims, self._suppressed)
+        preparer = Preparer(Builder(settings, database, relay.settings), relay.settings, self.claims, self._suppressed)
         history = History(database, self.driver, janitor_interval=settings.janitor.interval)
         for slot in relay.slots:
             allowance = self._allowance_for(relay) if relay.settings.limits else None

@@ -2,17 +2,21 @@
 
 import contextlib
 import functools
+import re
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from hashlib import blake2s
 from typing import Self
 
+from notifyd.config.relays import RelaySettings
 from notifyd.delivery.building import Builder
 from notifyd.mail.compose import Mail, Stamp
 from notifyd.mail.content import Content, InvalidMail, RenderingFailed, recipients_of
+from notifyd.mail.tags import new_tag
 from notifyd.model.claimed import Claimed
-from notifyd.model.rows import Status
+from notifyd.model.rows import Row, Status
 from notifyd.model.text import excerpt
 from notifyd.policy.outcomes import Defer, Kind, Refuse
 from notifyd.policy.replies import Meaning, Verdict, Verdicts
@@ -66,8 +70,9 @@ class Ready:
 class Preparer:
     """For one relay."""
 
-    def __init__(self, builder: Builder, claims: Claims, screening: Screening) -> None:
+    def __init__(self, builder: Builder, relay: RelaySettings, claims: Claims, screening: Screening) -> None:
         self._builder = builder
+        self._relay = relay
         self._claims = claims
         self._screening = screening
         # Building takes several times a mail's size in memory, so huge ones take turns.
@@ -95,6 +100,8 @@ class Preparer:
             return Refuse(Status.DUPLICATE, reason)
         if row.overdue or row.status is not Status.INCOMPLETE or not row.retries_left:
             return Defer()  # which gives it its final status
+        if row.awaits_receipt:
+            return Defer()  # which ends the wait
         self._builder.composer.check_size(claimed.size)
         if claimed.is_huge:
             return_large_blocks_when_freed()
@@ -109,20 +116,35 @@ class Preparer:
             if len(suppressed) == len(addresses):
                 return _nobody_is_left(suppressed)
         stamp = Stamp(row.message_id, row.date_header) if row.message_id and row.date_header else None
+        unique = f"{claimed.claim} {row.id}"  # the claim is random, and this saves a system call
+        tag = row.tag or (new_tag(unique) if self._relay.provider or self._relay.ask_for_receipts else None)
         mail = self._builder.build(
             self._builder.draft(row.id, content, was_tried=bool(stamp), people=people),
             now=claimed.database_time(time.monotonic()),
             stamp=stamp,
-            unique=f"{claimed.claim} {row.id}",  # the claim is random, and this saves a system call
+            unique=unique,
+            tag=tag,
             is_retry=claimed.is_retry,
             ascii_only=ascii_only,
         )
         if owed := next_recipients(without_suppressed(row, mail.recipients, suppressed), mail.recipients):
-            envelope = Envelope(mail.return_path, owed[:MAX_RECIPIENTS], mail.data)
+            owed = owed[:MAX_RECIPIENTS]
+            data = _with_idempotency_key(mail, row, owed) if self._relay.provider == "resend" else mail.data
+            envelope = Envelope(mail.return_path, owed, data, tag)
             return Ready(claimed, mail, envelope, suppressed, tuple(getattr(content, name) for name in _KIND_COLUMNS))
         if suppressed:
             return _nobody_is_left(suppressed)
         return Refuse(Status.REJECTED, next(iter(mail.unusable.values()), "none of its recipients is left to try"))
+
+
+def _with_idempotency_key(mail: Mail, row: Row, owed: list[str]) -> bytes:
+    """Resend drops a mail whose key it has seen, so a key is repeated only for people who may all have the mail."""
+    if re.search(rb"(?im)^resend-idempotency-key:", mail.data[: mail.data.find(b"\r\n\r\n")]):
+        return mail.data
+    doubts = [row.recipient_status[each].get("doubts", []) if each in row.recipient_status else [] for each in owed]
+    went_together = all(each == doubts[0] for each in doubts)
+    who = blake2s(repr(sorted(owed) if went_together else (owed, doubts)).encode(), digest_size=8).hexdigest()
+    return f"Resend-Idempotency-Key: {mail.stamp.tag}-{who}\r\n".encode() + mail.data
 
 
 def _nobody_is_left(suppressed: dict[str, str]) -> Refuse:

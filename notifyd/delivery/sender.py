@@ -11,6 +11,7 @@ from notifyd.delivery.followers import Followers
 from notifyd.delivery.prepare import Preparer, Ready
 from notifyd.delivery.writer import Writer
 from notifyd.model.claimed import Claimed
+from notifyd.model.rows import HandOver
 from notifyd.policy import transitions
 from notifyd.policy.actions import Check, Send
 from notifyd.policy.dispatcher import Dispatcher
@@ -72,7 +73,9 @@ class Sender:
             self._followers.choose(claimed)
 
         # 3. Commit the hand-over. Without that there is no dot, and hanging up discards the mail.
-        mark = transitions.handed_over(claimed.row, self._slot.relay.name, mail.stamp, ready.everyone, accepted)
+        relay = self._slot.relay.settings
+        hand_over = HandOver(relay=relay.name, recipients=accepted, receipt_wait=relay.receipt_wait or 0)
+        mark = transitions.handed_over(claimed.row, mail.stamp, ready.everyone, hand_over)
         if withdrawal := self._writer.hand_over(claimed, mark):
             session.close()
             return withdrawal

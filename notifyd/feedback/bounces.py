@@ -1,53 +1,36 @@
-"""Parsing a bounce or a complaint into one report for each recipient. No I/O."""
+"""Parsing a bounce, a complaint or a success report into one report for each recipient. No I/O."""
 
 import re
 from collections.abc import Iterator
 from itertools import islice
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from notifyd.feedback import notices
 from notifyd.feedback.notices import addresses_in
 from notifyd.feedback.pieces import Fields, Pieces, take_apart
+from notifyd.feedback.report import NO_COMPLAINT, Kind, Report, usable_message_id, usable_relay_ids
+from notifyd.mail import tags
 from notifyd.mail.content import message_id_in
 from notifyd.model.text import excerpt
 from notifyd.policy.bad_addresses import enhanced_code, is_bad_address
 
 MAX_BYTES = 1_000_000
 MAX_REPORTS = 1000
-MAX_RELAY_IDS = 5
-
-Kind = Literal["bounced", "delayed", "complained"]
 
 _KIND_OF_ACTION: dict[str, Kind] = {
     "failed": "bounced",
     "failure": "bounced",
     "expired": "bounced",
     "delayed": "delayed",
+    "delivered": "delivered",
+    "relayed": "accepted",
+    "expanded": "accepted",
 }
 _RECIPIENT_FIELDS = ("original-recipient", "final-recipient", "action", "status", "diagnostic-code")
 # Postfix and Exim name the refused SMTP command only in the text for people.
 _STAGE = re.compile(r"(in reply to|after|after pipelined) (end of DATA|DATA|MAIL FROM|RCPT TO)", re.IGNORECASE)
-_NO_COMPLAINT = ("not-spam", "auth-failure")
 _QUEUE_ID_FIELD = re.compile(r"x-[\w-]*queue-?id|original-envelope-id")
 _RECEIVED_ID = re.compile(r"\bid <?([\w.@+=/-]++)", re.IGNORECASE | re.ASCII)
-_FIT_TO_STORE = re.compile(r"[!-~]{1,902}")
-_RELAY_ID = re.compile(r"[!-~]{1,200}")
-
-
-class Report(NamedTuple):
-    kind: Kind
-    address: str | None
-    """None only for a complaint whose recipient was redacted."""
-    status: str | None
-    """The enhanced code, such as 5.1.1."""
-    bad_address: bool
-    message_id: str | None
-    """The original mail's, with <>."""
-    relay_ids: tuple[str, ...]
-    """Other ids by which the relay may have known the original mail."""
-    detail: str
-    final_address: str | None = None
-    """Where it was last sent, if a report names that too."""
 
 
 class _Finding(NamedTuple):
@@ -56,18 +39,30 @@ class _Finding(NamedTuple):
     status: str | None
     diagnostic: str
     final_address: str | None = None
+    is_sure: bool = True
 
 
 def read_reports(mail: bytes) -> list[Report]:
-    """One report for each recipient, and none if the mail is not a bounce or a complaint. Never raises."""
+    """One report for each recipient, and none if the mail is no report. Never raises."""
     pieces = take_apart(mail[:MAX_BYTES])
     message_id, relay_ids = _message_id(pieces), _relay_ids(pieces)
     findings = {(finding.address or "").lower(): finding for finding in islice(_findings(pieces), MAX_REPORTS)}
+    doubtful = _may_be_alive(pieces)
     reports = []
-    for kind, address, status, diagnostic, final in findings.values():
-        bad_address = kind == "bounced" and is_bad_address(status, diagnostic)
-        reports.append(Report(kind, address, status, bad_address, message_id, relay_ids, excerpt(diagnostic), final))
+    for kind, address, status, diagnostic, final, is_sure in findings.values():
+        is_doubtful = (final or address or "").lower() in doubtful
+        is_bad = kind == "bounced" and not is_doubtful and is_bad_address(status, diagnostic)
+        detail = excerpt(diagnostic)
+        reports.append(Report(kind, address, status, is_bad, message_id, relay_ids, detail, final, is_sure))
     return reports
+
+
+def _may_be_alive(mail: Pieces) -> set[str]:
+    """An alias may have other members. And if a bounce names nobody, what failed may be an address behind the To."""
+    in_report = addresses_in(*mail.report.every("original-recipient", "final-recipient"))
+    named = addresses_in(mail.notice, *mail.headers.every("x-failed-recipients")) + in_report
+    unnamed = set(map(str.lower, notices.sole_recipient(mail))) - set(map(str.lower, named))
+    return notices.aliases(mail) | unnamed
 
 
 def _findings(mail: Pieces) -> Iterator[_Finding]:
@@ -84,13 +79,14 @@ def _findings(mail: Pieces) -> Iterator[_Finding]:
 
 def _complaints(mail: Pieces) -> Iterator[_Finding]:
     feedback_type = mail.report.first("feedback-type").lower() or "abuse"
-    if feedback_type.startswith(_NO_COMPLAINT):
+    if feedback_type.startswith(NO_COMPLAINT):
         return
     named = mail.report.every("original-rcpt-to", "removal-recipient") + mail.returned.every("x-hmxmroriginalrecipient")
     candidates = addresses_in(*named) or notices.sole_recipient(mail)
     addresses: list[str | None] = [address for address in candidates if "redacted" not in address.lower()]
+    is_sure = len({address.lower() for address in candidates}) < 2
     for address in addresses or [None]:
-        yield _Finding("complained", address, None, feedback_type)
+        yield _Finding("complained", address, None, feedback_type, is_sure=is_sure)
 
 
 def _recipient_blocks(report: Fields) -> list[dict[str, str]]:
@@ -118,7 +114,7 @@ def _from_blocks(blocks: list[dict[str, str]], mail: Pieces) -> Iterator[_Findin
             if (stage := _STAGE.search(section)) and stage[0] not in diagnostic:
                 diagnostic += f" ({stage[0]})"
             status = enhanced_code(f"{block.get('status', '')} {diagnostic}")
-            final_address = addresses[-1] if addresses[-1] != addresses[0] else None
+            final_address = addresses[-1] if addresses[-1].lower() != addresses[0].lower() else None
             yield _Finding(kind, addresses[0], status, diagnostic, final_address)
 
 
@@ -131,14 +127,13 @@ def _from_notice(mail: Pieces) -> Iterator[_Finding]:
 def _message_id(mail: Pieces) -> str | None:
     # Some servers give the bounce the id of the original mail, so an id is chosen by where it appears.
     references = mail.headers.first("references").split()
-    for value in (*mail.returned.every("message-id"), *mail.headers.every("in-reply-to"), *references[-1:]):
-        if (found := message_id_in(value)) and _FIT_TO_STORE.fullmatch(found):
-            return found
-    return None
+    values = *mail.returned.every("message-id"), *mail.headers.every("in-reply-to"), *references[-1:]
+    return usable_message_id(map(message_id_in, values))
 
 
 def _relay_ids(mail: Pieces) -> tuple[str, ...]:
-    ids = [value for name, value in mail.report.items if _QUEUE_ID_FIELD.fullmatch(name)]
+    ids = mail.returned.every(tags.HEADER.lower())
+    ids += [value for name, value in mail.report.items if _QUEUE_ID_FIELD.fullmatch(name)]
     # The last Received header is the oldest, and so the nearest to our relay.
     ids += [found[1] for value in reversed(mail.returned.every("received")) if (found := _RECEIVED_ID.search(value))]
-    return tuple(dict.fromkeys(filter(_RELAY_ID.fullmatch, ids)))[:MAX_RELAY_IDS]
+    return usable_relay_ids(ids)

@@ -1,8 +1,9 @@
-"""Matching a bounce or a complaint to the mail that was sent, and recording it."""
+"""Matching a report to the mail that was sent, and recording it."""
 
 import contextlib
 
-from notifyd.feedback.bounces import Report, read_reports
+from notifyd.feedback.bounces import read_reports
+from notifyd.feedback.report import Report
 from notifyd.model.addresses import AddressError, parse_one
 from notifyd.runtime.log import log
 from notifyd.store import suppressions
@@ -11,25 +12,34 @@ from notifyd.store.database import Database, Found
 
 def record_reports(database: Database, mail: bytes) -> list[tuple[Report, int | None]]:
     """Each report in the mail, with the row that it matched. Safe to repeat. Raises DatabaseError."""
-    return [(report, _record(database, report)) for report in read_reports(mail)]
+    return [(report, record(database, report)) for report in read_reports(mail)]
 
 
-def _record(database: Database, report: Report) -> int | None:
-    found = _match(database, report, report.address)
-    if not found and report.final_address:
-        found = _match(database, report, report.final_address)
+def record(database: Database, report: Report, *, may_be_anothers: bool = False) -> int | None:
+    """The row that it matched. `may_be_anothers` is for a source that also reports on other programs' mail."""
     facts = {"kind": report.kind, "status": report.status, "message_id": report.message_id}
-    if not found:
-        log.warning("feedback_ignored", address=report.address, **facts)
-        return None
-    if found["is_new"]:
-        log.info(
-            "feedback_received", id=found["row_id"], address=found["recipient"], bad_address=report.bad_address, **facts
-        )
-    return int(found["row_id"])
+    for reading in _readings(report):
+        if found := _match(database, reading):
+            if found["is_new"]:
+                address, is_bad = found["recipient"], reading.bad_address and found["recipient"] is not None
+                log.info("feedback_received", id=found["row_id"], address=address, bad_address=is_bad, **facts)
+            return int(found["row_id"])
+    is_routine = may_be_anothers or report.kind in ("accepted", "delivered")
+    (log.debug if is_routine else log.warning)("feedback_ignored", address=report.address, **facts)
+    return None
 
 
-def _match(database: Database, report: Report, address: str | None) -> Found | None:
+def _readings(report: Report) -> list[Report]:
+    """The likeliest first."""
+    if report.final_address:  # one dead member says nothing of an alias
+        return [report._replace(bad_address=False), report._replace(address=report.final_address)]
+    if report.kind == "complained" and report.address:  # it may be masked; with none, a mail to one person matches
+        return [report, report._replace(address=None)]
+    return [report]
+
+
+def _match(database: Database, report: Report) -> Found | None:
+    address = report.address
     with contextlib.suppress(AddressError):
         address = address and parse_one(address).address
     values = report._asdict() | {"address": address, "relay_ids": list(report.relay_ids)}

@@ -2,7 +2,10 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Iterator
+from importlib.metadata import version
+from itertools import islice
 from typing import Any
 
 from imapclient import IMAPClient
@@ -19,6 +22,8 @@ from notifyd.store.database import Database
 from notifyd.transports.oauth import TokenError, Tokens
 
 _UIDS_AT_ONCE = 10_000
+_MAILS_AT_ONCE = 20
+_PAUSES = (0, 1, 2)
 
 _POSITION = "SELECT last_uid FROM notifyd.mailboxes WHERE name = %(name)s AND uid_validity = %(validity)s"
 # Several daemons may read at once. Reading a report twice does no harm, but the saved position must not move back.
@@ -31,6 +36,10 @@ _SAVE_POSITION = """
 
 class MailboxUnavailable(Exception):
     pass
+
+
+class _Refused(Exception):
+    """The connection is fine, but the server didn't give a mail."""
 
 
 class BounceMailbox:
@@ -69,21 +78,30 @@ class BounceMailbox:
         # If UIDVALIDITY has changed, the saved UID is meaningless, so the whole folder is read again.
         position = {"name": self.name, "validity": folder[b"UIDVALIDITY"]}
         done = self._database.value(_POSITION, position) or 0
-        for uid in _uids_after(client, done) if folder[b"EXISTS"] else ():
-            if self._stopping.is_set():
-                return
-            record_reports(self._database, self._fetch(client, uid))
-            self._database.execute(_SAVE_POSITION, position | {"uid": uid})
+        uids = _uids_after(client, done) if folder[b"EXISTS"] else iter(())
+        while not self._stopping.is_set() and (batch := list(islice(uids, _MAILS_AT_ONCE))):
+            mails: dict[int, bytes] = {}
+            with contextlib.suppress(_Refused):
+                mails = _fetch(client, batch)
+            for uid in batch:
+                record_reports(self._database, mails[uid] if uid in mails else self._insist_on(client, uid))
+            self._database.execute(_SAVE_POSITION, position | {"uid": batch[-1]})
 
-    def _fetch(self, client: IMAPClient, uid: int) -> bytes:
-        try:
-            fetched = client.fetch([uid], [f"BODY.PEEK[]<0.{MAX_BYTES}>"]).get(uid, {})
-        except IMAPClientAbortError:
-            raise
-        except IMAPClientError as error:  # one unreadable mail must not block the rest
-            log.warning("feedback_ignored", mailbox=self.name, uid=uid, error=excerpt(str(error)))
-            return b""
-        return next((value for key, value in fetched.items() if key.startswith(b"BODY") and value), b"")
+    def _insist_on(self, client: IMAPClient, uid: int) -> bytes:
+        """Skips it only if it keeps failing while others can be read. A server that throttles refuses them all."""
+        others_were_read, error = True, "the server sent no text"
+        for pause in _PAUSES:
+            time.sleep(pause)
+            try:
+                if uid in (mails := _fetch(client, [uid])) or uid not in client.search(["UID", uid]):
+                    return mails.get(uid, b"")  # or else it has been deleted
+            except _Refused as refusal:
+                error = str(refusal)
+            others_were_read = others_were_read and _can_read_another(client, uid)
+        if not others_were_read:
+            raise _Refused(error)
+        log.warning("feedback_ignored", mailbox=self.name, uid=uid, error=excerpt(error))
+        return b""
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[tuple[IMAPClient, dict[bytes, Any]]]:
@@ -104,9 +122,33 @@ class BounceMailbox:
                 else:  # LOGIN takes only ASCII
                     client.plain_login(settings.username, secret)
                 step = f"can't read the folder {settings.folder}"
+                if client.has_capability("ID"):  # some servers open no folder without it
+                    with contextlib.suppress(IMAPClientError):
+                        client.id_({"name": "notifyd", "version": version("notifyd")})
                 yield client, client.select_folder(settings.folder, readonly=True)
-        except (OSError, IMAPClientError, TokenError) as error:
+        except (OSError, IMAPClientError, TokenError, _Refused) as error:
             raise MailboxUnavailable(f"{step}: {excerpt(redacted(str(error), secret or None), 300)}") from None
+
+
+def _fetch(client: IMAPClient, uids: list[int]) -> dict[int, bytes]:
+    try:
+        fetched = client.fetch(uids, [f"BODY.PEEK[]<0.{MAX_BYTES}>"])
+    except IMAPClientAbortError:
+        raise
+    except IMAPClientError as error:
+        raise _Refused(str(error)) from None
+    parts = ((uid, key, value) for uid, each in fetched.items() for key, value in each.items())
+    return {uid: value for uid, key, value in parts if key.startswith(b"BODY") and value is not None}
+
+
+def _can_read_another(client: IMAPClient, uid: int) -> bool:
+    """Tries the folder's two ends, and the mails that follow this one."""
+    others = client.search("1,*") + client.search(["UID", f"{uid + 1}:{uid + _MAILS_AT_ONCE}"])
+    for other in dict.fromkeys(others):
+        with contextlib.suppress(_Refused):
+            if other != uid and _fetch(client, [other]):
+                return True
+    return False
 
 
 def _uids_after(client: IMAPClient, done: int) -> Iterator[int]:

@@ -38,6 +38,7 @@ _GIVEN_UP = words(r"given up|giving up|\b(not|n't|no longer) (going to )?(be )?(
 
 # What stands before an address on a line that names a failed recipient.
 _LISTED = words(r"^[\W\d]*+$", r"\b(to|for|recipients?|address(es)?|user)\W{0,4}(smtp:)?$")
+_ALIAS = words(r"\b(?:generated|expanded) from:?\s++(\S++)")
 _ABOUT_THE_MAIL = words(r"^\W*+(subject|from|sender|cc|reply-to|message-id|in-reply-to|references) ?:", r"^> ")
 
 
@@ -82,6 +83,11 @@ def failed_recipients(mail: Pieces) -> list[str]:
             elif address.lower() not in not_recipients and not _HELP_DESK.match(address):
                 (listed if _LISTED.search(before) else mentioned).append(address)
     return addresses_in(*mail.headers.every("x-failed-recipients")) or listed or mentioned or sole_recipient(mail)
+
+
+def aliases(mail: Pieces) -> set[str]:
+    """In lower case."""
+    return {address.lower() for address in addresses_in(*_ALIAS.findall(mail.notice))}
 
 
 def sole_recipient(mail: Pieces) -> list[str]:

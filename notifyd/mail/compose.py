@@ -9,7 +9,7 @@ from hashlib import blake2s
 from typing import NamedTuple
 
 from notifyd.mail import content as columns
-from notifyd.mail import headers, parts
+from notifyd.mail import headers, parts, tags
 from notifyd.mail.content import Content, InvalidMail
 from notifyd.mail.raw import RawMessage
 from notifyd.model.addresses import Mailbox, Recipients
@@ -25,6 +25,7 @@ class Stamp(NamedTuple):
     date: str
     rendering: dict[str, str] | None = None
     """The columns that a template has just filled."""
+    tag: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +48,7 @@ class Composer:
     """Takes a message and its sender's domain. Returns the signature headers to put in front."""
     headers: Mapping[str, str] = field(default_factory=dict)
     """Added to each mail that lacks them."""
+    provider: tags.Provider | None = None
     skips_bad_recipients: bool = False
     """If false, one invalid recipient makes the whole mail invalid."""
 
@@ -61,6 +63,7 @@ class Composer:
         is_retry: bool = False,
         ascii_only: bool = False,
         unsubscribe_url: str | None = None,
+        tag: str | None = None,
     ) -> Mail:
         """Raises InvalidMail. Pass `people` if the recipients are already parsed, and `stamp` from an earlier try.
 
@@ -83,7 +86,10 @@ class Composer:
             own_id = raw.get("Message-ID")
             own_id = columns.message_id_in(own_id) if own_id and "<" in own_id else own_id
             stamp = Stamp(own_id or stamp.message_id, raw.get("Date") or stamp.date)
-            data = _completed(raw, author, stamp, self._defaults(unsubscribe_url, bool(raw.get(_UNSUBSCRIBE))))
+            tagged = self._tagged(tag, raw.get)
+            raw.remove(*tagged)
+            defaults = self._defaults(unsubscribe_url, bool(raw.get(_UNSUBSCRIBE)))
+            data = _completed(raw, author, stamp, {**defaults, **tagged})
         else:
             custom = columns.custom_headers(content.headers)
             own = {name.lower(): value for name, value in custom}
@@ -91,14 +97,16 @@ class Composer:
                 stamp = Stamp(columns.message_id_in(own.get("message-id")) or stamp.message_id, stamp.date)
             defaults = self._defaults(unsubscribe_url, _UNSUBSCRIBE.lower() in own)
             custom += [(name, value) for name, value in defaults.items() if name.lower() not in own]
-            custom = [(name, value) for name, value in custom if name.lower() != "message-id"]
+            tagged = self._tagged(tag, lambda name: own.get(name.lower()))
+            replaced = {"message-id", *map(str.lower, tagged)}
+            custom = [*((name, value) for name, value in custom if name.lower() not in replaced), *tagged.items()]
             data = _built(content, author, people, stamp, custom, ascii_only)
 
         self.check_size(len(data))
         return Mail(
             return_path=(return_path or self.return_path or sender or author).address,
             recipients=[self.redirect_to.address] if self.redirect_to else people.addresses(),
-            stamp=stamp,
+            stamp=stamp._replace(tag=tag) if tag else stamp,
             data=self.signer(data, author.domain) + data if self.signer else data,
             unusable=people.unusable,
         )
@@ -106,6 +114,12 @@ class Composer:
     def check_size(self, size: int) -> None:
         if size > self.max_size:
             raise InvalidMail(f"too large: {size:,} bytes, and mail.max_size is {self.max_size:,}")
+
+    def _tagged(self, tag: str | None, own: Callable[[str], str | None]) -> dict[str, str]:
+        if not tag:
+            return {}
+        defaults = {name.lower(): value for name, value in self.headers.items()}
+        return tags.headers_with(tag, self.provider, lambda name: own(name) or defaults.get(name.lower()))
 
     def _defaults(self, unsubscribe_url: str | None, has_its_own: bool) -> Mapping[str, str]:
         """The default headers. RFC 8058's two unsubscribe headers replace any that the relay's settings add."""

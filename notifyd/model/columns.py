@@ -18,5 +18,5 @@ COPIED = CONTENT | _OPTIONS | {"metadata": "jsonb"}
 """What `notifyd retry` copies to the new row."""
 WRITTEN = COPIED | _SCHEDULE
 """What an application may write."""
-ARCHIVED = ("id", "status", *WRITTEN, *_TIMES, *_RESULTS, "retry_of", "merged_into")
+ARCHIVED = ("id", "status", *WRITTEN, *_TIMES, *_RESULTS, "retry_of", "merged_into", "tag")
 """What the janitor moves to the audit table."""

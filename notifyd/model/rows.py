@@ -39,6 +39,8 @@ class Standing(Fault):
     status: RecipientStatus
     reply: NotRequired[str]
     may_have_it: NotRequired[bool]
+    doubts: NotRequired[list[int]]
+    """Which of the row's tries left this recipient in doubt."""
     relay_failed: NotRequired[bool]
 
 
@@ -57,6 +59,7 @@ class HandOver(TypedDict):
 
     relay: str
     recipients: list[str]
+    receipt_wait: NotRequired[float]
 
 
 class Row(NamedTuple):
@@ -72,10 +75,13 @@ class Row(NamedTuple):
     last_error: str | None
     message_id: str | None
     date_header: str | None = None
+    tag: str | None = None
     tries_spent: int = 0
     abandoned_claims: int = 0
     claim: str | None = None
     hand_over: HandOver | None = None
+    awaits_receipt: bool = False
+    """Its last try is in doubt, and is not spent until the wait is over."""
     overdue: str | None = None
     """Why it is too late to send, if it is."""
     archived: bool = False

@@ -22,13 +22,17 @@ _LIST_OF_GUESSES = words(
 )
 _GUESS = words(r"\b(may|might|could be|either|if|whether|perhaps|possibly|probably|usually|make sure|ensure)\b[^.:;]*")
 
+_TEMPORARY = words(
+    r"temporar|transient|\b(re)?try(ing)? (\w+ ){0,3}later|try again (in|after|soon|shortly)\b|will (be )?retr",
+    r"\b(not|n't) (a )?permanent|\b(for now|at the moment|at this time)\b|servfail|\bdeferred|, try again$",
+)
 _OTHER_CAUSE = words(
     r"\bfull\b|quota|storage|too (large|big|many|long)|\bsize\b|exceed|\blimit",
     r"spam|virus|(block|black|gr[ae]y|deny).?list|\bblocked|banned|polic(y|ies)|reputation|\b(rbl|dnsbl)\b",
     r"authenticat|authori[sz]|\b(spf|dkim|dmarc|ptr|rdns|tls)\b|reverse (dns|host|lookup)",
     r"relay(ing)? (access )?(is )?(denied|not)|(not|unable|permitted) (to )?relay|access denied",
     r"disabled|suspend|inactive|deactivated|not active|\block(ed)?\b|frozen|expired|discontinued",
-    r"temporar|try again later|timed out|timeout",
+    r"timed out|timeout",
     # These are about us.
     r"(?<!to )(?<!to the )\bsender|\b(mail|envelope).from\b|\bfrom:? (address|domain|header)|return.(path|address)",
     r"\b(helo|ehlo)\b|client host|\byour (ip|domain|host|server|(e-?mail )?address)",
@@ -51,7 +55,8 @@ _DOES_NOT_EXIST = words(
 _NO_SUCH_DOMAIN = words(
     rf"\b{_WHERE}\b[^.:;]{{0,40}}{_IS_MISSING}",
     rf"\b(unknown|no such|non-?existent|unroute?able) (mail )?{_WHERE}|unroute?able address|nxdomain",
-    r"couldn't find any host|null mx|\bno mx (records? )?(found )?for|domain[^.;]{0,40} does not accept (e-?)?mail",
+    r"couldn't find any host|null mx|\bno mx (records? )?(found )?for|\binvalid (recipient |destination )?domain",
+    r"domain[^.;]{0,40} does( not|n't) (accept|receive) (e-?)?mail",
 )
 
 
@@ -61,18 +66,34 @@ def enhanced_code(text: str) -> str | None:
     return min(codes, key=lambda code: code.endswith(".0"), default=None)
 
 
+def has_another_cause(status: str | None, diagnostic: str) -> bool:
+    """Whether a failure says that it is temporary, or that it is not about the address."""
+    whole = _without_noise(diagnostic)
+    text = _GUESS.sub("", whole)
+    # Gmail gives up on a domain that doesn't exist with this status.
+    status = None if status == "4.0.0" and _NO_SUCH_DOMAIN.search(text) else status
+    is_temporary = (status or "").startswith("4") or _TEMPORARY_REPLY.search(text) or _TEMPORARY.search(whole)
+    return bool(is_temporary or _OTHER_CAUSE_CODES.match(_code(status, text)) or _OTHER_CAUSE.search(text))
+
+
 def is_bad_address(status: str | None, diagnostic: str) -> bool:
     """Whether a failure is for good, and clearly says that the recipient's address or domain doesn't exist."""
-    text = _NOISE.sub("", " ".join(diagnostic[:MAX_DIAGNOSTIC_LENGTH].split()))
-    text = _GUESS.sub("", _LIST_OF_GUESSES.sub("", " ".join(text.split())))
-    # The other server's own code comes first, since a relay often makes up the status.
-    code = enhanced_code(f"{text} {status or ''}") or ""
-    is_temporary = (status or "").startswith("4") or _TEMPORARY_REPLY.search(text)
-    if is_temporary or _OTHER_CAUSE_CODES.match(code) or _OTHER_CAUSE.search(text):
+    if has_another_cause(status, diagnostic):
         return False
-    if code in _NO_SUCH_RECIPIENT:
+    text = _GUESS.sub("", _without_noise(diagnostic))
+    if _code(status, text) in _NO_SUCH_RECIPIENT:
         return True
     # A filter may pretend with these words, so another server's count only if it said them of the recipient.
     is_of_the_recipient = _AT_RCPT.search(text) or not _SERVERS_REPLY.search(text) or _NO_SUCH_DOMAIN.search(text)
     says_so = _DOES_NOT_EXIST.search(text) or _NO_SUCH_DOMAIN.search(text)
     return bool(says_so and is_of_the_recipient) and not _AFTER_THE_BODY.search(text)
+
+
+def _without_noise(diagnostic: str) -> str:
+    text = _NOISE.sub("", " ".join(diagnostic[:MAX_DIAGNOSTIC_LENGTH].split()))
+    return _LIST_OF_GUESSES.sub("", " ".join(text.split()))
+
+
+def _code(status: str | None, text: str) -> str:
+    """The other server's own comes first, since a relay often makes up the status."""
+    return enhanced_code(f"{text} {status or ''}") or ""

@@ -4,8 +4,7 @@ from notifyd.model.claimed import Claimed
 from notifyd.policy.outcomes import Fate, Transaction, TransactionResult
 from notifyd.policy.relay import Relay
 from notifyd.policy.replies import Meaning
-
-_TO_THE_BACK = 0.001  # any wait puts a row behind those that are due already
+from notifyd.policy.transitions import AT_ONCE
 
 
 def judge(relay: Relay, claimed: Claimed, this: Transaction, *, began: float, now: float) -> TransactionResult:
@@ -34,5 +33,5 @@ def judge(relay: Relay, claimed: Claimed, this: Transaction, *, began: float, no
     # A row that spends no try steps aside. With a fallback it doesn't, so that a hold soon takes it there.
     repeats = [each.fault["repeats"] if each.fault else 0 for each in rulings.values() if each.fate is Fate.EXCUSED]
     wait = min(2.0 ** min(max(repeats), 32), relay.longest_pause) if repeats and not relay.has_fallback else 0
-    wait, stays_held = (_TO_THE_BACK, not relay.has_fallback) if hold else (wait, False)
+    wait, stays_held = (AT_ONCE, not relay.has_fallback) if hold else (wait, False)
     return TransactionResult(claimed.claim, relay.name, this, rulings, wait, stays_held)

@@ -8,7 +8,17 @@ from datetime import datetime
 
 from notifyd.config.settings import RetrySettings
 from notifyd.mail.compose import Stamp
-from notifyd.model.rows import MAX_ATTEMPTS, Attempt, Change, RecipientStatus, Row, Standing, Status, concluded
+from notifyd.model.rows import (
+    MAX_ATTEMPTS,
+    Attempt,
+    Change,
+    HandOver,
+    RecipientStatus,
+    Row,
+    Standing,
+    Status,
+    concluded,
+)
 from notifyd.policy.outcomes import Abandon, Defer, Fate, Outcome, Refuse, Ruling, TransactionResult, Withdraw
 
 # A row whose claims keep being abandoned may be what kills the process. At this count it is set apart from
@@ -23,6 +33,10 @@ _STATUS_AFTER: dict[Fate, RecipientStatus] = {
     Fate.REJECTED: "rejected",
 }
 
+AT_ONCE = 0.001
+"""As a wait: the row is due now, behind those that are due already."""
+
+SETTLED = "a receipt showed that the relay had the mail"
 UNRECORDED = "the daemon stopped, or lost the database, between the hand-over and the relay's reply"
 
 
@@ -49,13 +63,14 @@ def without_suppressed(row: Row, everyone: list[str], suppressed: dict[str, str]
     return row._replace(recipient_status=standings)
 
 
-def handed_over(row: Row, relay: str, stamp: Stamp, everyone: list[str], accepted: list[str]) -> Change:
+def handed_over(row: Row, stamp: Stamp, everyone: list[str], hand_over: HandOver) -> Change:
     marked = row._replace(
         message_id=stamp.message_id,
         date_header=stamp.date,
         rendering=stamp.rendering,
+        tag=stamp.tag,
         recipient_status=_standings(row, everyone),
-        hand_over={"relay": relay, "recipients": accepted},
+        hand_over=hand_over,
     )
     return Change(marked, hands_over=True)
 
@@ -88,8 +103,9 @@ def tried(row: Row, this: TransactionResult, retry: RetrySettings) -> Change | N
     if not _any_pending(standings):  # a new try, which may take several transactions to reach all who are owed
         for address in row._replace(recipient_status=standings).owed():
             standings[address] = standings[address] | {"status": "pending"}
+    doubt = _next_doubt(row) if "uncertain" in outcomes else 0
     for address, ruling in this.rulings.items():
-        standings[address] = _standing(standings[address], ruling)
+        standings[address] = _standing(standings[address], ruling, doubt)
     uncertain = "uncertain" in outcomes
     # The try goes on, at no further cost, while some recipients have had no answer.
     try_is_over = uncertain or not _any_pending(standings)
@@ -103,12 +119,18 @@ def tried(row: Row, this: TransactionResult, retry: RetrySettings) -> Change | N
         abandoned_claims=0,
         last_error=_error(this, standings) or row.last_error,
     )
+    if uncertain and (waiting := _awaiting_receipt(row)):
+        return waiting
     return _spend_try(row, retry) if try_is_over else _end_claim(row, wait=this.wait)
 
 
 def released(row: Row, claim: str, *, error: str | None = None, wait: float = 0) -> Change | None:
     """Certainly not sent, and not the row's fault."""
-    return _end_claim(row._replace(last_error=error or row.last_error), wait) if row.claim == claim else None
+    if row.claim != claim:
+        return None
+    if row.awaits_receipt:  # it was claimed, so it is due, and no receipt has come
+        row = _without_one_try(row)
+    return _end_claim(row._replace(last_error=error or row.last_error), wait)
 
 
 def refused(row: Row, claim: str, status: Status, reason: str) -> Change | None:
@@ -129,11 +151,7 @@ def abandoned(row: Row, claim: str, at: datetime, retry: RetrySettings) -> Chang
         return None
     row = row._replace(abandoned_claims=row.abandoned_claims + 1)
     if row.hand_over:
-        in_doubt: Standing = {"status": "uncertain", "may_have_it": True, "reply": UNRECORDED}
-        standings = dict(row.recipient_status)
-        for address in row.hand_over["recipients"]:
-            if address not in standings or standings[address]["status"] != "sent":
-                standings[address] = in_doubt
+        standings = _ruled(row, row.hand_over["recipients"], Ruling(Fate.UNCERTAIN, UNRECORDED))
         attempt = Attempt(
             at=at.isoformat(),
             claim=claim,
@@ -147,6 +165,8 @@ def abandoned(row: Row, claim: str, at: datetime, retry: RetrySettings) -> Chang
             uncertain_attempts=row.uncertain_attempts + 1,
             last_error=None if row.status is Status.DONE else UNRECORDED,
         )
+        if waiting := _awaiting_receipt(row):
+            return waiting
         change = _spend_try(row, retry)
         return change if row.abandoned_claims >= ABANDONED_CLAIMS_FORGIVEN else change._replace(wait=0)
     if row.abandoned_claims > ABANDONED_CLAIMS_FORGIVEN and row.status is Status.INCOMPLETE:
@@ -155,14 +175,48 @@ def abandoned(row: Row, claim: str, at: datetime, retry: RetrySettings) -> Chang
     return _end_claim(row, backoff(retry, 0) if row.abandoned_claims == ABANDONED_CLAIMS_FORGIVEN else 0)
 
 
+def settled(row: Row, address: str | None, at: datetime) -> Change | None:
+    """A receipt shows that the relay had the mail for this address, or with none, for some recipient.
+
+    It doesn't say from which try. So it counts for those recipients who were in every try that it may be from.
+    """
+    standings = row.recipient_status
+    # Earlier releases didn't number their doubts.
+    unnumbered = {who: [0 if row.uncertain_attempts == 1 else -1 - n] for n, who in enumerate(standings)}
+    doubts = {who: set(each.get("doubts", unnumbered[who])) for who, each in standings.items()}
+    in_doubt = [who for who, each in standings.items() if each.get("may_have_it")]
+    sent = [who for who, each in standings.items() if each["status"] == "sent"]
+    tries = set[int]().union(*(doubts[who] for who in in_doubt if who == address or not (address or sent)))
+    if not tries or not (proven := [who for who in in_doubt if tries <= doubts[who]]):
+        return None
+    if not any(tries & doubts[who] for who in sent):  # else somebody may have two copies, which must stay marked
+        row = row._replace(uncertain_attempts=max(0, row.uncertain_attempts - 1))
+    relay = next((each["relay"] for each in reversed(row.attempts) if each["outcome"] == "uncertain"), None)
+    attempt = Attempt(at=at.isoformat(), claim="", relay=relay, outcome="settled", reply=SETTLED)
+    return _known_to_be_sent(row._replace(last_error=None) if proven == in_doubt else row, proven, attempt)
+
+
 def backoff(retry: RetrySettings, earlier_tries: int) -> float:
     """The jitter keeps rows that failed together from coming back together."""
     return min(retry.base_delay * 2.0 ** min(earlier_tries, 64), retry.max_delay) * random.uniform(0.8, 1)
 
 
 def _spend_try(row: Row, retry: RetrySettings) -> Change:
-    spent = row._replace(retries_left=max(0, row.retries_left - 1), tries_spent=row.tries_spent + 1)
-    return _end_claim(spent, backoff(retry, row.tries_spent))
+    return _end_claim(_without_one_try(row), backoff(retry, row.tries_spent))
+
+
+def _without_one_try(row: Row) -> Row:
+    return row._replace(
+        retries_left=max(0, row.retries_left - 1), tries_spent=row.tries_spent + 1, awaits_receipt=False
+    )
+
+
+def _awaiting_receipt(row: Row) -> Change | None:
+    """For a row whose hand-over has ended in doubt. None if it is not to wait."""
+    wait = row.hand_over and row.hand_over.get("receipt_wait")
+    if not wait or row.status is not Status.INCOMPLETE or row.overdue or not row.retries_left:
+        return None
+    return Change(row._replace(claim=None, hand_over=None, awaits_receipt=True), wait)
 
 
 def _end_claim(row: Row, wait: float = 0) -> Change:
@@ -174,11 +228,25 @@ def _accepted_late(row: Row, attempt: Attempt, sent: list[str]) -> Change | None
     """The claim was taken over, and its try spent. The 250 still wins; whatever else has happened stays."""
     if attempt in row.attempts:
         return None
-    standings = dict(row.recipient_status)
-    for address in sent:
-        if address not in standings or standings[address]["status"] != "sent":
-            standings[address] = {"status": "sent", "reply": attempt["reply"]}
-    return Change(concluded(row._replace(recipient_status=standings, attempts=_with(row.attempts, attempt))))
+    return _known_to_be_sent(row, sent, attempt)
+
+
+def _known_to_be_sent(row: Row, addresses: list[str], attempt: Attempt) -> Change:
+    standings = _ruled(row, addresses, Ruling(Fate.SENT, attempt["reply"]))
+    row = row._replace(recipient_status=standings, attempts=_with(row.attempts, attempt))
+    if not row.awaits_receipt or any(each["status"] == "uncertain" for each in standings.values()):
+        return Change(concluded(row))
+    row = row._replace(awaits_receipt=False) if _any_pending(standings) else _without_one_try(row)
+    return Change(concluded(row), AT_ONCE)
+
+
+def _ruled(row: Row, addresses: list[str], ruling: Ruling) -> dict[str, Standing]:
+    known, doubt = row.recipient_status, _next_doubt(row)
+    return known | {each: _standing(known.get(each, {"status": "pending"}), ruling, doubt) for each in addresses}
+
+
+def _next_doubt(row: Row) -> int:
+    return 1 + max((max(each.get("doubts", [0])) for each in row.recipient_status.values()), default=0)
 
 
 def _standings(row: Row, everyone: list[str]) -> dict[str, Standing]:
@@ -189,7 +257,7 @@ def _standings(row: Row, everyone: list[str]) -> dict[str, Standing]:
         if known[address]["status"] == "sent":
             standings[address] = known[address]
         elif known[address].get("may_have_it"):
-            standings[address] = {"status": "rejected", "may_have_it": True, "reply": "no longer a recipient"}
+            standings[address] = known[address] | {"status": "rejected", "reply": "no longer a recipient"}
     return standings
 
 
@@ -197,7 +265,7 @@ def _any_pending(standings: dict[str, Standing]) -> bool:
     return any(each["status"] == "pending" for each in standings.values())
 
 
-def _standing(before: Standing, ruling: Ruling) -> Standing:
+def _standing(before: Standing, ruling: Ruling, doubt: int) -> Standing:
     if before["status"] == "sent":
         return before
     standing: Standing = {"status": _STATUS_AFTER.get(ruling.fate, "pending"), "reply": ruling.reason}
@@ -207,6 +275,8 @@ def _standing(before: Standing, ruling: Ruling) -> Standing:
         standing = {**standing, **ruling.fault}
     if ruling.fate is Fate.UNCERTAIN or (before.get("may_have_it") and ruling.fate is not Fate.SENT):
         standing["may_have_it"] = True
+    if doubts := before.get("doubts", []) + [doubt] * (ruling.fate is Fate.UNCERTAIN):
+        standing["doubts"] = doubts
     return standing
 
 

@@ -16,6 +16,7 @@ latency = Histogram(
     buckets=(0.01, 0.025, 0.1, 0.25, 1, 5, 15, 60, 300, 900, 3600, 21600, 86400),
     registry=REGISTRY,
 )
+doubts_settled = Counter("notifyd_doubts_settled", "Mails in doubt that a receipt proved sent.", registry=REGISTRY)
 relay_up = Gauge("notifyd_relay_up", "0 from relay_down until relay_up.", ["relay"], registry=REGISTRY)
 mailbox_up = Gauge("notifyd_mailbox_up", "0 from mailbox_down until mailbox_up.", ["mailbox"], registry=REGISTRY)
 last_success = Gauge(

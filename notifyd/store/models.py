@@ -71,10 +71,22 @@ class Message:
     uncertain_attempts: Mapped[int] = mapped_column(server_default="0")
     retry_of: Mapped[int | None] = mapped_column(BigInteger)
     merged_into: Mapped[int | None] = mapped_column(BigInteger)
+    tag: Mapped[str | None]
 
 
 def _one_of(*statuses: Status) -> str:
     return "status IN ({})".format(", ".join(f"'{status}'" for status in statuses))
+
+
+def _for_reports(table: str) -> list[Index]:
+    """A hash, since a raw message may bring a Message-ID that is too long for a B-tree."""
+    has_id, was_tried = text("message_id IS NOT NULL"), text("attempts <> '[]'")
+    gin: dict[str, Any] = {"postgresql_using": "gin", "postgresql_with": {"gin_pending_list_limit": 256}}
+    return [
+        Index(f"{table}_message_id", text("hashtextextended(message_id, 0)"), postgresql_where=has_id),
+        Index(f"{table}_tag", "tag", postgresql_where=text("tag IS NOT NULL")),
+        Index(f"{table}_reply_words", text("notifyd.reply_words(attempts)"), postgresql_where=was_tried, **gin),
+    ]
 
 
 class Queue(Message, Base):
@@ -90,6 +102,7 @@ class Queue(Message, Base):
     abandoned_claims: Mapped[int] = mapped_column(server_default="0")
     claim: Mapped[UUID | None]
     hand_over: Mapped[Any | None] = mapped_column(JSONB(none_as_null=True))
+    awaits_receipt: Mapped[bool] = mapped_column(server_default="false")
     digest_lead: Mapped[int | None] = mapped_column(BigInteger)
     """The first of the rows that a digest carries; or its own id, for a row with a digest_key that goes alone."""
 
@@ -109,6 +122,7 @@ class Queue(Message, Base):
         Index("queue_digests_due", text(ROUTE), "due_at", postgresql_where=text(COLLECTING)),
         Index("queue_digest_groups", text(DIGEST_BUCKET), postgresql_where=text(IN_A_GROUP)),
         Index("queue_merged_into", "merged_into", postgresql_where=text("merged_into IS NOT NULL")),
+        *_for_reports("queue"),
         Index("queue_claimed", "claim", postgresql_where=text("claim IS NOT NULL")),
         Index("queue_finished", "id", postgresql_where=text(FINISHED)),
         # Not partial, so that a plain ON CONFLICT (idempotency_key) finds it.
@@ -134,9 +148,7 @@ class Audit(Message, Base):
         Index("audit_unpurged", "finished_at", postgresql_where=text("purged_at IS NULL")),
         Index("audit_addressees", text(ADDRESSEES), postgresql_using="gin"),
         Index("audit_idempotency_key", "idempotency_key", postgresql_where=text("idempotency_key IS NOT NULL")),
-        Index(
-            "audit_message_id", text("hashtextextended(message_id, 0)"), postgresql_where=text("message_id IS NOT NULL")
-        ),
+        *_for_reports("audit"),
         Index(
             "audit_metadata",
             "metadata",
@@ -275,10 +287,23 @@ class Feedback(Base):
     bad_address: Mapped[bool] = mapped_column(server_default="false")
 
     __table_args__ = (
-        CheckConstraint("kind IN ('bounced', 'delayed', 'complained', 'unsubscribed')", name="feedback_kind_is_known"),
+        CheckConstraint(
+            "kind IN ('delivered', 'bounced', 'delayed', 'complained', 'unsubscribed')", name="feedback_kind_is_known"
+        ),
         Index("feedback_once", "row_id", "address", "kind", "bad_address", unique=True),
         Index("feedback_created", "created_at"),
     )
+
+
+class Receipt(Base):
+    """A report which shows that the relay had a mail that may be in doubt. It is deleted once a daemon has used it."""
+
+    __tablename__ = "receipts"
+
+    id: Mapped[UUID] = mapped_column(primary_key=True, server_default=text("gen_random_uuid()"))
+    row_id: Mapped[int] = mapped_column(BigInteger)
+    address: Mapped[str | None]
+    """None if it doesn't say which recipient."""
 
 
 class MailboxPlace(Base):

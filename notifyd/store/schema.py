@@ -69,6 +69,10 @@ def missing_privileges(database: Database, *tables: str) -> list[str]:
     return [row["missing"] for row in database.execute(_MISSING_PRIVILEGES, {"tables": list(tables)})]
 
 
+def may_use_receipts(database: Database) -> bool:
+    return not any(each.startswith(("SELECT", "DELETE")) for each in missing_privileges(database, "receipts"))
+
+
 def wake_trigger_is_on(database: Database) -> bool:
     return bool(database.value(TRIGGER_IS_ON))
 

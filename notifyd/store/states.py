@@ -24,7 +24,10 @@ _PUBLIC_STATE = """
     id, xmin::text AS version, status, retries_left, resend_if_uncertain, uncertain_attempts, attempts,
     recipient_status, last_error, message_id
 """
-STATE = f"{_PUBLIC_STATE}, date_header, tries_spent, abandoned_claims, claim::text, hand_over, {OVERDUE} AS overdue"
+STATE = f"""
+    {_PUBLIC_STATE}, date_header, tag, tries_spent, abandoned_claims, claim::text, hand_over, awaits_receipt,
+    {OVERDUE} AS overdue
+"""
 
 _READ = f"SELECT {STATE} FROM notifyd.queue WHERE id = ANY(%(ids)s::bigint[])"
 _READ_ARCHIVED = f"SELECT {_PUBLIC_STATE}, true AS archived FROM notifyd.audit WHERE id = ANY(%(ids)s::bigint[])"
@@ -40,10 +43,10 @@ _WRITE = f"""
 _WRITE_ARCHIVED = f"""
     UPDATE notifyd.audit SET
         status = new.status, attempts = new.attempts, recipient_status = new.recipient_status,
-        last_error = new.last_error
+        last_error = new.last_error, uncertain_attempts = new.uncertain_attempts
     FROM json_to_recordset(%(changes)s::json) AS new (
         position integer, id bigint, version text, status text, attempts jsonb, recipient_status jsonb,
-        last_error text
+        last_error text, uncertain_attempts integer
     )
     WHERE audit.id = ANY(ARRAY(
             SELECT id FROM notifyd.audit WHERE id = ANY({_IDS}) {UNLESS_LOCKED}

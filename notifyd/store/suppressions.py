@@ -7,7 +7,7 @@ from notifyd.model.addresses import spellings, whole_address
 from notifyd.store.database import Database, Found, NotPermitted, Script
 from notifyd.store.fragments import LAST_ID
 
-KINDS = ("bounced", "delayed", "complained", "unsubscribed")
+KINDS = ("delivered", "bounced", "delayed", "complained", "unsubscribed")
 
 _COLUMNS = "id, address, category, reason, detail, to_json(created_at) AS created_at"
 _HAS_ADDRESS = "notifyd.bare_address(address) = ANY(ARRAY(SELECT notifyd.bare_address(unnest(%(spellings)s::text[]))))"
@@ -30,7 +30,8 @@ _ADD = "SELECT notifyd.suppress(%(address)s, %(category)s, %(reason)s, %(detail)
 _SET_SUBSCRIBED = "SELECT notifyd.set_subscribed(%(row_id)s, %(address)s, %(category)s, %(wanted)s)"
 _RECORD = """
     SELECT * FROM notifyd.record_feedback(
-        %(message_id)s, %(relay_ids)s::text[], %(address)s, %(kind)s, %(bad_address)s, %(detail)s, %(status)s
+        %(message_id)s, %(relay_ids)s::text[], %(address)s, %(kind)s, %(bad_address)s, %(detail)s, %(status)s,
+        %(is_sure)s
     )
 """
 _FEEDBACK = """
@@ -92,7 +93,7 @@ def set_subscribed(database: Database, row_id: int, address: str, category: str,
 
 def record_feedback(database: Database, report: dict[str, object]) -> Found | None:
     """The row's id, its recipient, and whether the report `is_new`. None if it names no mail and recipient of ours."""
-    return next(iter(database.execute(_RECORD, report, slow=True)), None)
+    return next(iter(database.execute(_RECORD, report)), None)
 
 
 # A role with only the first release's GRANTs can't read the feedback, and its commands must still work.

@@ -56,6 +56,13 @@ def _apps(settings: CommonSettings, database: Database, path: Path) -> dict[str,
         from notifyd.web.pages import pages_app  # loads SQLAlchemy, which the unsubscribe link doesn't need
 
         apps["web"] = pages_app(settings), settings.web.listen
+    if settings.webhooks.listen:
+        from notifyd.web.webhooks import webhooks_app
+
+        try:
+            apps["webhooks"] = webhooks_app(database, settings.webhooks), settings.webhooks.listen
+        except ValueError as error:
+            raise SettingsError(path, str(error)) from None
     if not apps:
-        raise SettingsError(path, "there is nothing to serve: set unsubscribe.listen, web.listen or both")
+        raise SettingsError(path, "there is nothing to serve: set unsubscribe.listen, web.listen or webhooks.listen")
     return apps

@@ -13,7 +13,7 @@ from notifyd.config.settings import CommonSettings
 from notifyd.store import refusals, routes, suppressions
 from notifyd.store.database import Database, TimedOut
 
-TONES = {"done": "good", "sent": "good"}
+TONES = dict.fromkeys(["done", "sent", "delivered", "settled"], "good")
 TONES |= dict.fromkeys(["partial", "uncertain", "deferred", "delayed", "bounce"], "warn")
 TONES |= dict.fromkeys(["rejected", "expired", "bounced", "complained", "complaint", "blocked"], "bad")
 

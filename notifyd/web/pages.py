@@ -43,7 +43,9 @@ def pages_app(settings: CommonSettings) -> Flask:
     app = Flask("pages", root_path=str(Path(__file__).parent))
     app.url_map.merge_slashes = False  # merging redirects, and the redirect would lose a proxy's prefix
     app.jinja_options = {"trim_blocks": True, "lstrip_blocks": True, "finalize": _as_text(settings.web)}
-    app.jinja_env.globals.update(wording=wording, tones=TONES, statuses=list(Status), with_fields=_with_fields)
+    app.jinja_env.globals.update(
+        wording=wording, tones=TONES, statuses=list(Status), feedback_kinds=suppressions.KINDS, with_fields=_with_fields
+    )
     app.context_processor(lambda: {"root": "../" * (request.path.count("/") - 1) or "./"})
     app.before_request(lambda: _require_login(settings.web))
     app.before_request(set_deadline)

@@ -68,7 +68,9 @@ def filter_from(form: MultiDict[str, str]) -> Filter:
     except ValueError as error:
         raise BadField("status", str(error)) from None
     metadata = [pair] if (pair := field(form, "metadata")) else []
-    return parse_filter(statuses=statuses, metadata=metadata, text=field(form, "q"), **texts)
+    return parse_filter(
+        statuses=statuses, metadata=metadata, text=field(form, "q"), feedback=field(form, "feedback"), **texts
+    )
 
 
 def mails(database: Database, wanted: Filter, before: int | None) -> Page:

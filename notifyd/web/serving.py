@@ -47,7 +47,7 @@ def start(app: Flask, address: Endpoint) -> int:
         bind_socket=False,
         sockinfo=(listener.family, listener.type, listener.proto, listener.getsockname()),
         max_request_header_size=MAX_REQUEST_BYTES,
-        max_request_body_size=MAX_REQUEST_BYTES,
+        max_request_body_size=app.config["MAX_CONTENT_LENGTH"] or MAX_REQUEST_BYTES,
         connection_limit=MAX_CONNECTIONS,
         channel_timeout=REQUEST_SECONDS,
         cleanup_interval=1,

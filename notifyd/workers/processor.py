@@ -63,6 +63,7 @@ class Processor:
                     self._woken.wait(min(_POLL, self._dispatch(Dispatcher.seconds_until_tick)))
             finally:
                 self._dispatch(Dispatcher.give_back_all)
+            self._crew.receipts.settle()
             self._crew.recorder.suppress_bad_addresses()
         return self._crew.recorder.take_counts()
 
@@ -102,6 +103,7 @@ class Processor:
         self._read_pauses()
         self._crew.claims.give_back_unloaded()
         self._crew.takeover.run(self._crew.writer.own_claims())
+        self._crew.receipts.settle()
         self._crew.recorder.suppress_bad_addresses()
         self._merge_digests()
         metrics.last_success.labels("processor").set_to_current_time()
@@ -142,7 +144,7 @@ class Processor:
             self._dispatch(Dispatcher.seconds_until_needed, due_in),
             claims.seconds_until_a_digest(self._active_routes()),
             leases.seconds_until_one_ends(self._database, self._crew.writer.own_claims()),
-            1 if self._crew.recorder.has_addresses_to_suppress() else DAY,
+            1 if self._crew.recorder.has_addresses_to_suppress() or self._crew.receipts.are_waiting else DAY,
         )
         # What is due and wasn't done is locked, and looking again at once would spin.
         return soonest if soonest > 0 else _POLL

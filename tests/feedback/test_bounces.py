@@ -16,6 +16,16 @@ other -      550 The account that you tried to reach does not exist
 bad   5.0.0  smtp; 550 5.1.6 Gone
 bad   5.1.1  smtp; 550 Requested action not taken
 bad   5.4.4  Host or domain name not found. Name service error for name=example.invalid type=A
+bad   4.0.0  smtp; DNS Error: DNS type 'mx' lookup of example.invalid responded with code NXDOMAIN
+bad   4.0.0  smtp; The domain example.com doesn't receive email according to the administrator: returned Null MX
+bad   -      550 5.4.4 Invalid domain
+other 4.0.0  smtp; User unknown
+other 4.0.0  smtp; 450 Domain not found
+other 4.0.0  smtp; Host not found, try again
+other 5.1.1  smtp; 550 User unknown. This may be a temporary problem
+other 5.1.1  smtp; 550 User unknown, please try later
+other 5.1.2  Transient failure: host not found
+other -      550 5.1.8 Invalid domain in the sender's address
 other -      550 Requested action not taken: mailbox unavailable
 other -      450 4.1.1 User unknown
 other -      450 User unknown
@@ -116,8 +126,19 @@ def test_a_delay_is_never_a_bad_address():
 
 
 @pytest.mark.parametrize("action", ["delivered", "relayed", "expanded"])
-def test_success_is_not_reported(action):
-    assert outcomes(mail(report(UNKNOWN.replace("failed", action), notice="No errors: <ana@example.com>"))) == []
+def test_only_a_delivery_is_called_one(action):
+    data = mail(report(UNKNOWN.replace("failed", action), notice="No errors: <ana@example.com>"))
+    assert outcomes(data) == [("delivered" if action == "delivered" else "accepted", "ana@example.com", False)]
+
+
+def test_an_alias_is_not_bad_for_one_dead_member():
+    notice = "It failed:\n\n  dead@example.com\n    (ultimately generated from ana@example.com)\n    550 No such user"
+    assert outcomes(mail(report(UNKNOWN, notice=notice))) == [("bounced", "ana@example.com", False)]
+
+
+def test_a_bounce_that_names_nobody_shows_no_bad_address():
+    text = f"Not delivered: 550 5.1.1 User unknown\n\n--- Original message ---\n\n{ORIGINAL}"
+    assert outcomes(plain(text)) == [("bounced", "ana@example.com", False)]
 
 
 @pytest.mark.parametrize(("stage", "is_bad"), [("RCPT TO", True), ("end of DATA", False), ("MAIL FROM", False)])

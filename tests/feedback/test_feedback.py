@@ -1,8 +1,15 @@
+import contextlib
+import re
 import shutil
+import socket
+import threading
 
 import psycopg
 import pytest
 
+from notifyd.feedback import mailbox
+from notifyd.feedback.intake import record_reports
+from tests.feedback.test_bounces import mail, report
 from tests.support.dovecot import Dovecot
 from tests.support.network import Server, free_port
 from tests.support.waiting import until
@@ -196,3 +203,75 @@ def test_a_silent_mailbox_holds_up_neither_mail_nor_a_stop(site, gate):
 def test_a_message_id_with_a_comment_is_matched(site):
     row = sent(site, raw=b"Message-ID: <abc@example.com> (added by the shop)\r\n\r\nHi\r\n")
     assert [each["row_id"] for each in site.json("feedback", input=bounce("<abc@example.com>"))] == [row.id]
+
+
+def test_a_dead_member_does_not_suppress_its_alias(site):
+    row = sent(site, "team@example.com")
+    text = bounce(row.message_id, "dead@example.com")
+    site.cli("feedback", input=text.replace("Final-", "Original-Recipient: rfc822; team@example.com\nFinal-"))
+    assert (recorded(site), site.count("suppressions")) == ([(row.id, "team@example.com", "bounced", "5.1.1")], 0)
+    assert "5.1.1" in site.cli("show", row.id).stdout
+
+
+def test_a_masked_complaint_counts_if_the_mail_had_one_recipient(site, database):
+    ids = [site.insert(each) for each in ("ana@example.com", "bo@example.com", "cy@example.com, di@example.com")]
+    site.sql("UPDATE notifyd.queue SET priority = -id")
+    site.configure(smtp={"connections": 1})
+    site.run_once()
+    site.sql("""UPDATE notifyd.audit SET attempts = replace(attempts::text, ' as Q', ' as QUEUE0')::jsonb,
+        recipient_status = replace(recipient_status::text, ' as Q', ' as QUEUE0')::jsonb""")
+    for mask, returned in [
+        ("a***@example.com", f"Message-ID: {site.row(ids[0]).message_id}"),
+        ("5f4dcc3b@example.com", "Received: by relay.example id QUEUE02"),
+        ("xxxx@example.com", f"Message-ID: {site.row(ids[2]).message_id}"),
+    ]:
+        fields = f"Feedback-Type: abuse\nOriginal-Rcpt-To: {mask}"
+        record_reports(database, mail(report(fields, "feedback-report", returned=("text/rfc822-headers", returned))))
+    assert site.sql("SELECT address FROM notifyd.suppressions ORDER BY 1") == [
+        ("ana@example.com",),
+        ("bo@example.com",),
+    ]
+
+
+class Refusing(Server):
+    """In front of an IMAP server. It answers a FETCH itself if `refuses(uids)`."""
+
+    def __init__(self, port):
+        super().__init__()
+        self.upstream, self.commands = port, []
+        self.refuses = lambda uids: False
+
+    def serve(self, sock):
+        with socket.create_connection(("127.0.0.1", self.upstream)) as upstream:
+            threading.Thread(target=self.pass_back, args=(upstream, sock), daemon=True).start()
+            for line in sock.makefile("rb"):
+                self.commands.append(line)
+                if (fetch := re.match(rb"(\w+) UID FETCH (\S+)", line)) and self.refuses(fetch[2].split(b",")):
+                    sock.sendall(fetch[1] + b" NO [UNAVAILABLE] Try again\r\n")
+                else:
+                    upstream.sendall(line)
+
+    def pass_back(self, upstream, sock):
+        with contextlib.suppress(OSError):
+            while data := upstream.recv(65536):
+                sock.sendall(data)
+
+
+def test_a_throttled_mailbox_loses_nothing_and_only_a_broken_mail_is_skipped(site, database, dovecot, monkeypatch):
+    monkeypatch.setattr(mailbox, "_PAUSES", (0, 0, 0))
+    site.insert_many(5)
+    site.run_once()
+    for row in site.rows():
+        dovecot.deliver(bounce(row.message_id, row.recipient).encode())
+    with Refusing(dovecot.ports["starttls"]) as server:
+        site.configure(feedback={"imap": dovecot.imap() | {"security": "none", "port": server.port}})
+        job = mailbox.BounceMailbox(database, site.settings.feedback.imap)
+        server.refuses = lambda uids: True
+        job.run_once()
+        assert (site.count("feedback"), site.count("mailboxes")) == (0, 0)
+
+        refusals = iter([True] * 3)
+        server.refuses = lambda uids: next(refusals, b"2" in uids)
+        job.run_once()
+    assert (site.count("feedback"), site.value("SELECT last_uid FROM notifyd.mailboxes")) == (4, 5)
+    assert any(b" ID (" in each for each in server.commands)

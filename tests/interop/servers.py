@@ -7,6 +7,7 @@ import os
 import pwd
 import subprocess
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from tests.support.network import free_port, is_listening
@@ -54,6 +55,14 @@ class Postfix(MailServer):
             if message_id.encode() in copy
         ]
 
+    def copies(self):
+        """How many each address got."""
+        mails = (path.read_bytes() for path in (self.directory / "mail").glob("inbox/new/*"))
+        return Counter(mail.partition(b"\nDelivered-To: ")[2].partition(b"\n")[0].decode() for mail in mails)
+
+    def has_mail_queued(self):
+        return any(files for name in ("incoming", "active") for _, _, files in os.walk(self.directory / "queue" / name))
+
     @contextlib.contextmanager
     def refusing_the_client(self):
         """Postfix says so at RCPT, as if the recipient were at fault."""
@@ -89,12 +98,12 @@ class Postfix(MailServer):
             "alias_maps": "",
             "default_transport": "error",
             "relay_transport": "error",
-            # It takes mail for this address, and finds only afterwards that nobody is there.
-            "virtual_alias_maps": "inline:{gone@example.com=nobody@example.com}",
+            # It takes mail for these addresses, and finds only afterwards that nobody is there.
+            "virtual_alias_maps": "inline:{gone@example.com=gone@example.com, team@example.com=nobody@example.com}",
             "virtual_alias_domains": "",
             "virtual_mailbox_domains": "example.com, xn--strae-oqa.example",
             "virtual_mailbox_base": self.directory / "mail",
-            "virtual_mailbox_maps": "regexp:{ {!/^nobody@/ inbox/} }",
+            "virtual_mailbox_maps": "regexp:{ {/^bounces@/ bounces/}, {!/^(nobody|gone)@/ inbox/} }",
             "virtual_uid_maps": f"static:{owner.pw_uid}",
             "virtual_gid_maps": f"static:{owner.pw_gid}",
             "smtpd_peername_lookup": "no",

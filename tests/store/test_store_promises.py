@@ -83,7 +83,7 @@ class Store(RuleBasedStateMachine):
         recipients = transitions.next_recipients(row, EVERYONE)
         fates = dict.fromkeys(recipients, dot) | ({EVERYONE[1]: bo} if bo and len(recipients) == 2 else {})
         accepted = [each for each in recipients if each == EVERYONE[0] or not bo or len(recipients) == 1]
-        mark = transitions.handed_over(row, "relay", stamp, EVERYONE, accepted)
+        mark = transitions.handed_over(row, stamp, EVERYONE, {"relay": "relay", "recipients": accepted})
         if not (version := states.write(self.database, [mark]).get(0)):
             self.seen["fenced"] = True
             self.write(row, lambda row: transitions.released(row, claim))

@@ -179,7 +179,7 @@ class Session:
             self.mail.mail_from = address
 
     def on_rcpt(self, argument):
-        address = re.fullmatch(r"TO:<(.*)>", argument)[1]
+        address = re.fullmatch(r"TO:<(.*)>( NOTIFY=\S+)?", argument)[1]
         if not self.mail.mail_from:
             self.sock.sendall(b"503 5.5.1 Need MAIL first\r\n")
         elif self.reply("RCPT", address, "250 2.1.5 Ok"):

@@ -34,7 +34,7 @@ def fetch(url, method="GET", body=None, headers=None, tls=None):
 
 
 @contextlib.contextmanager
-def nginx(directory, authority, *, link_port, pages_port):
+def nginx(directory, authority, *, link_port, pages_port, webhooks_port=1):
     """deploy/nginx.conf, with only its ports and its certificate changed. Yields its URL."""
     port, certificate = free_port(), directory / "nginx.pem"
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(certificate)
@@ -43,6 +43,7 @@ def nginx(directory, authority, *, link_port, pages_port):
         "listen 443": f"listen 127.0.0.1:{port}",
         ":8025": f":{link_port}",
         ":8026": f":{pages_port}",
+        ":8027": f":{webhooks_port}",
         "/etc/ssl/certs/mail.example.com.pem": certificate,
         "/etc/ssl/private/mail.example.com.key": certificate,
     }.items():

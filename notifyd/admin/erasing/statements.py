@@ -70,6 +70,9 @@ def erase_feedback(database: Database, person: Person, row_id: int) -> None:
     for found in database.execute("SELECT id, address FROM notifyd.feedback WHERE row_id = %(id)s", {"id": row_id}):
         if person.is_in(found["address"]):
             database.execute(_ERASE_FEEDBACK, {"id": found["id"]})
+    for found in database.execute("SELECT id, address FROM notifyd.receipts WHERE row_id = %(id)s", {"id": row_id}):
+        if person.is_in(found["address"]):
+            database.execute("DELETE FROM notifyd.receipts WHERE id = %(id)s", {"id": found["id"]})
 
 
 def erase_quotes(database: Database, person: Person) -> None:

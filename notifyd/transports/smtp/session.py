@@ -20,6 +20,7 @@ class Envelope:
     return_path: str
     recipients: list[str]
     data: bytes = field(repr=False)
+    tag: str | None = None
 
     @cached_property
     def needs(self) -> set[str]:
@@ -40,7 +41,7 @@ class Session:
 
     def __init__(self, wire: Wire, extensions: dict[str, str], settings: RelaySettings) -> None:
         self._wire = wire
-        self._extensions = extensions
+        self.extensions = extensions
         self._settings = settings
         self._pipelining = "PIPELINING" in extensions
         size = extensions.get("SIZE", "")
@@ -67,7 +68,7 @@ class Session:
         return has_room and not self._wire.readable_within(0)
 
     def can_carry(self, envelope: Envelope) -> bool:
-        return envelope.needs <= self._extensions.keys()
+        return envelope.needs <= self.extensions.keys()
 
     def offer(self, envelope: Envelope) -> Verdicts:
         """Send everything but the final dot. The relay is ready to take the mail for whoever has no verdict."""
@@ -153,7 +154,7 @@ class Session:
         if 0 < self._max_size < len(envelope.data):
             reason = f"too large: {len(envelope.data):,} bytes, and the relay's SIZE limit is {self._max_size:,}"
             return dict.fromkeys(envelope.recipients, Verdict(Meaning.UNFIT, reason))
-        if "SMTPUTF8" in self._extensions:
+        if "SMTPUTF8" in self.extensions:
             return {}
         return {
             recipient: Verdict(Meaning.UNFIT, f"{address} needs SMTPUTF8, which the relay doesn't offer")
@@ -164,13 +165,17 @@ class Session:
 
     def _commands(self, envelope: Envelope, recipients: list[str]) -> list[bytes]:
         mail = f"MAIL FROM:<{envelope.return_path}>"
-        if "SIZE" in self._extensions and envelope.data:
+        if "SIZE" in self.extensions and envelope.data:
             mail += f" SIZE={len(envelope.data)}"
         if "8BITMIME" in envelope.needs:
             mail += " BODY=8BITMIME"
         if "SMTPUTF8" in envelope.needs or not all(map(str.isascii, [envelope.return_path, *recipients])):
             mail += " SMTPUTF8"
-        return [f"{line}\r\n".encode() for line in (mail, *(f"RCPT TO:<{each}>" for each in recipients), "DATA")]
+        notify = ""
+        if envelope.tag and self._settings.ask_for_receipts and "DSN" in self.extensions:
+            mail, notify = f"{mail} RET=HDRS ENVID={envelope.tag}", " NOTIFY=SUCCESS,FAILURE,DELAY"
+        lines = [mail, *(f"RCPT TO:<{each}>{notify}" for each in recipients), "DATA"]
+        return [f"{line}\r\n".encode() for line in lines]
 
     def _open_transaction(self, envelope: Envelope, recipients: list[str], verdicts: Verdicts) -> bool:
         """MAIL, RCPT and DATA. Adds the refused recipients to `verdicts`, and tells whether any are left."""

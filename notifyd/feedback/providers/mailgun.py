@@ -1,0 +1,61 @@
+"""Mailgun."""
+
+import hmac
+import json
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from notifyd.feedback.providers.events import Verify, items, report, required, text
+from notifyd.feedback.report import Kind, Report
+from notifyd.mail import tags
+from notifyd.policy.bad_addresses import is_bad_address
+
+MAX_SIGNATURE_AGE = 12 * 3600  # Mailgun tries again for eight hours
+
+_KINDS: dict[str, Kind] = {
+    "accepted": "accepted",
+    "delivered": "delivered",
+    "failed": "bounced",
+    "rejected": "bounced",
+    "complained": "complained",
+    "unsubscribed": "unsubscribed",
+}
+
+
+def verifier(key: str) -> Verify:
+    def verify(headers: Mapping[str, str], body: bytes) -> bool:
+        signed = json.loads(body)
+        [timestamp], token = items(signed, "signature", "timestamp"), text(signed, "signature", "token")
+        expected = hmac.new(key.encode(), f"{timestamp}{token}".encode(), "sha256").hexdigest()
+        is_valid = hmac.compare_digest(expected.encode(), text(signed, "signature", "signature").encode())
+        return is_valid and abs(time.time() - float(timestamp)) < MAX_SIGNATURE_AGE
+
+    return verify
+
+
+def reports(posted: Any) -> Iterator[Report]:
+    if not (kind := _KINDS.get(required(posted, "event-data", "event"))):
+        return
+    event = posted["event-data"]
+    if kind == "bounced" and text(event, "severity") == "temporary":
+        kind = "delayed"
+    reason, status = (
+        text(event, "reason") or text(event, "reject", "reason"),
+        text(event, "delivery-status", "enhanced-code"),
+    )
+    words = text(event, "delivery-status", "message") or text(event, "delivery-status", "description")
+    if is_dropped := reason.startswith("suppress-") or event["event"] == "rejected":
+        words = f"dropped by Mailgun: {reason} {words}"
+    yield report(
+        kind,
+        text(event, "recipient") or text(event, "message", "headers", "to"),
+        tag=text(event, "user-variables", tags.KEY),
+        ids=[text(event, "message", "headers", "message-id")],
+        words=words or reason,
+        status=status,
+        # "permanent" covers blocks too, and "old" is mail that was deferred for too long.
+        is_hard=not is_dropped
+        and reason != "old"
+        and (reason in ("bounce", "hardfail") or is_bad_address(status, words)),
+    )

@@ -1,0 +1,132 @@
+"""The listener for providers' events. It answers 2xx only when all that a request reports has been committed."""
+
+import contextlib
+import hmac
+import json
+import time
+from typing import Any
+
+from flask import Flask, Response, request
+from werkzeug.exceptions import HTTPException
+
+from notifyd.config.settings import WebhookSettings
+from notifyd.feedback import intake
+from notifyd.feedback.providers import brevo, mailgun, postmark, resend, sendgrid, ses
+from notifyd.feedback.providers.events import Malformed, Verify
+from notifyd.model.text import excerpt
+from notifyd.runtime.log import log
+from notifyd.store.database import Database, DatabaseDown, DatabaseError
+
+MAX_BODY_BYTES = 2 * 2**20
+USERNAME = "notifyd"
+
+_READERS = {
+    "ses": ses.reports,
+    "postmark": postmark.reports,
+    "mailgun": mailgun.reports,
+    "sendgrid": sendgrid.reports,
+    "resend": resend.reports,
+    "brevo": brevo.reports,
+}
+_VERIFIERS = {"mailgun": mailgun.verifier, "sendgrid": sendgrid.verifier, "resend": resend.verifier}
+_SECONDS_BETWEEN_WARNINGS = 60
+
+
+def webhooks_app(database: Database, settings: WebhookSettings) -> Flask:
+    """Raises ValueError, which names the setting."""
+    app = Flask("webhooks", static_folder=None)
+    app.config["MAX_CONTENT_LENGTH"] = MAX_BODY_BYTES
+    app.url_map.strict_slashes = False  # providers follow no redirect
+    app.post(f"/<any({', '.join(_READERS)}):provider>/")(_Webhooks(database, settings).receive)
+    app.register_error_handler(HTTPException, lambda error: _answer(error.code, error.name))
+    return app
+
+
+class _Webhooks:
+    def __init__(self, database: Database, settings: WebhookSettings) -> None:
+        self._database = database
+        self._password = settings.password.get_secret_value() if settings.password else ""
+        self._verify: dict[str, Verify] = {}
+        for provider, verifier in _VERIFIERS.items():
+            if key := getattr(settings, f"{provider}_key"):
+                try:
+                    self._verify[provider] = verifier(key.get_secret_value().strip())
+                except ValueError:
+                    raise ValueError(
+                        f"webhooks.{provider}_key: is not a key in the form that the provider shows"
+                    ) from None
+        if not (self._password or self._verify):
+            raise ValueError("webhooks.password: is required (or password_file), unless a provider's key is set")
+        self._warned_at: dict[tuple[str, int], float] = {}
+
+    def receive(self, provider: str) -> Response:
+        if not self._is_authentic(provider, body := request.get_data()):
+            wrong = "signature" if provider in self._verify else "login"
+            return self._refuse(provider, 401, f"the {wrong} is missing or wrong")
+        try:
+            posted = json.loads(body)
+        except (ValueError, RecursionError):
+            return self._refuse(provider, 400, "the body is not JSON")
+        try:
+            return self._take(provider, posted if isinstance(posted, list) else [posted])
+        except DatabaseDown:
+            return _try_again(provider)
+        except Exception as error:
+            log.error("request_failed", exc_info=error)
+            return _try_again(provider)
+
+    def _is_authentic(self, provider: str, body: bytes) -> bool:
+        if verify := self._verify.get(provider):
+            with contextlib.suppress(ValueError, TypeError, RecursionError):
+                return verify({name.lower(): value for name, value in request.headers}, body)
+            return False
+        if not (self._password and (login := request.authorization)):
+            return False
+        return hmac.compare_digest(
+            f"{login.username}:{login.password}".encode(), f"{USERNAME}:{self._password}".encode()
+        )
+
+    def _take(self, provider: str, events: list[Any]) -> Response:
+        """Each event is recorded, whatever happens to the others."""
+        malformed, unrecorded = [], []
+        for event in events:
+            try:
+                self._record(provider, event)
+            except Malformed as error:
+                malformed.append(str(error))
+            except DatabaseDown:
+                raise
+            except DatabaseError as error:
+                unrecorded.append(str(error))
+        if unrecorded:
+            log.error("request_failed", error=unrecorded[0])
+            return _try_again(provider)
+        if malformed and len(malformed) == len(events):
+            return self._refuse(provider, 400, malformed[0])
+        if malformed:  # sending the batch again would not help
+            return self._refuse(provider, 200, f"{len(malformed)} of its events were left out: {malformed[0]}")
+        return _answer(200, "OK")
+
+    def _record(self, provider: str, event: Any) -> None:
+        if provider == "ses" and (link := ses.confirmation_link(event)):
+            log.warning("webhook_needs_confirming", provider=provider, link=excerpt(link, 2000))
+        for report in _READERS[provider](event):
+            intake.record(self._database, report, may_be_anothers=True)
+
+    def _refuse(self, provider: str, status: int, why: str) -> Response:
+        # SNS logs in only after a 401, so its request without a login is no fault.
+        is_routine = provider == "ses" and status == 401 and not request.authorization
+        now, key = time.monotonic(), (provider, status)
+        if not is_routine and now >= self._warned_at.get(key, -_SECONDS_BETWEEN_WARNINGS) + _SECONDS_BETWEEN_WARNINGS:
+            self._warned_at[key] = now
+            log.warning("webhook_refused", provider=provider, status=status, error=why)
+        return _answer(status, why, {"WWW-Authenticate": 'Basic realm="notifyd"'} if status == 401 else None)
+
+
+def _try_again(provider: str) -> Response:
+    """After any other status than 429, Brevo discards the event."""
+    return _answer(429 if provider == "brevo" else 503, "Please try again", {"Retry-After": "60"})
+
+
+def _answer(status: int, words: str, headers: dict[str, str] | None = None) -> Response:
+    return Response(f"{words}\n", status, headers, mimetype="text/plain")

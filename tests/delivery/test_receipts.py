@@ -1,0 +1,179 @@
+"""Receipts, in each order with a crash, a lost reply, a resend and the application's own changes."""
+
+import pytest
+
+from tests.support.relay import DROP, KEEP_AND_DROP
+from tests.support.waiting import until
+
+ANA, BO = "ana@example.com", "bo@example.com"
+
+
+@pytest.fixture(autouse=True)
+def with_receipts(site, relay):
+    relay.extensions.append("DSN")
+    site.configure(smtp={"ask_for_receipts": True, "receipt_wait": "1h"}, processor={"lease": 1})
+
+
+def receipt(site, row_id, address=ANA, kind="delivered"):
+    assert site.value("SELECT notifyd.report(%s, %s, %s)", site.row(row_id).tag, address, kind)
+
+
+def waiting(site, row_id):
+    until(lambda: site.count("queue", f"id = {row_id} AND awaits_receipt"))
+    return row_id
+
+
+def used(site):
+    until(lambda: not site.count("receipts"))
+
+
+def result(site, row_id):
+    row = site.finished(row_id)
+    return row.status, row.uncertain_attempts
+
+
+def test_a_receipt_settles_a_lost_reply_for_the_whole_transaction_and_counts_once(site, relay):
+    relay.on("dot", KEEP_AND_DROP)
+    daemon = site.start()
+    row_id = waiting(site, site.insert(f"{ANA}, {BO}", retries_left=1))
+    assert "waits for a receipt" in site.cli("show", row_id).stdout
+    assert {"RET=HDRS", f"ENVID={site.row(row_id).tag}"} <= set(relay.mails[0].options)
+    assert f"RCPT TO:<{BO}> NOTIFY=SUCCESS,FAILURE,DELAY" in relay.commands
+    for address in (ANA, ANA, BO):
+        receipt(site, row_id, address)
+    assert (result(site, row_id), relay.received()) == (("done", 0), {ANA: 1, BO: 1})
+    used(site)
+    assert daemon.wait_for("doubt_settled")["recipients"] in ([ANA, BO], [BO, ANA])
+    assert [each["outcome"] for each in site.row(row_id).attempts] == ["uncertain", "settled"]
+    assert "No longer in doubt" in site.cli("show", row_id).stdout
+    assert "Doubt settled" in site.cli("list").stdout
+
+
+def test_a_receipt_before_the_record_changes_nothing(site, relay, gate):
+    relay.on("dot", gate.hold)
+    daemon, row_id = site.start(), site.insert()
+    gate.wait_for()
+    receipt(site, row_id)
+    gate.open()
+    assert result(site, row_id) == ("done", 0)
+    used(site)
+    assert ([each["outcome"] for each in site.row(row_id).attempts], daemon.events("doubt_settled")) == (["sent"], [])
+
+
+def test_a_receipt_before_the_take_over_with_two_daemons(site, relay, gate):
+    relay.on("dot", gate.hold)
+    killed, row_id = site.start(), site.insert()
+    gate.wait_for()
+    killed.kill()
+    gate.open()
+    receipt(site, row_id, kind="bounced")
+    others = [site.start(), site.start()]
+    assert (result(site, row_id), relay.received()) == (("done", 0), {ANA: 1})
+    used(site)
+    assert until(lambda: sum(len(each.events("doubt_settled")) for each in others)) == 1
+
+
+@pytest.mark.parametrize(("held_at", "copies", "marks"), [("DATA", 1, 0), ("dot", 2, 1)])
+def test_a_receipt_during_the_resend_stops_it_or_leaves_it_marked(site, relay, gate, held_at, copies, marks):
+    relay.on("dot", KEEP_AND_DROP)
+    site.configure(retry={"base_delay": "1h"})
+    site.start()
+    row_id = waiting(site, site.insert())
+    relay.behave()
+    relay.on(held_at, gate.hold)
+    site.make_due()
+    gate.wait_for()
+    receipt(site, row_id)
+    if held_at == "DATA":  # which is before the hand-over
+        used(site)
+    gate.open()
+    until(lambda: site.row(row_id).status == "done")
+    used(site)
+    assert (result(site, row_id), relay.received()) == (("done", marks), {ANA: copies})
+
+
+def test_with_no_receipt_it_is_sent_again_before_it_expires(site, relay):
+    relay.on("dot", DROP, times=1)
+    site.start()
+    row_id = site.insert(expires_at=site.value("SELECT now() + interval '10 minutes'"))
+    waiting(site, row_id)
+    assert site.value("SELECT expires_at - next_try_at FROM notifyd.queue").total_seconds() == 60
+    site.make_due()
+    assert (result(site, row_id), site.row(row_id).retries_left, relay.received()) == (("done", 1), 28, {ANA: 1})
+
+
+def test_a_late_receipt_turns_an_archived_uncertain_row_into_done(site, relay):
+    relay.on("dot", KEEP_AND_DROP)
+    row_id = site.insert(resend_if_uncertain=False)
+    site.run_once()
+    site.make_due()
+    site.run_once()
+    assert (result(site, row_id), site.count("audit")) == (("uncertain", 1), 1)
+    receipt(site, row_id)
+    site.run_once()
+    assert (result(site, row_id), site.row(row_id).last_error, relay.received()) == (("done", 0), None, {ANA: 1})
+
+
+def test_a_receipt_proves_nothing_of_another_part(site, relay):
+    first, second = [[f"{part}{n}@example.com" for n in range(count)] for part, count in (("a", 50), ("b", 3))]
+    relay.on("dot", DROP, to=second[0], times=1)
+    site.start()
+    row_id = waiting(site, site.insert(", ".join(first + second)))
+    receipt(site, row_id, first[0])
+    tag = site.row(row_id).tag
+    site.sql("SELECT notifyd.record_feedback(%s, '{}', %s, 'delivered', false, 'ok', NULL, false)", tag, second[0])
+    used(site)
+    assert site.row(row_id).recipient_status[second[0]]["status"] == "uncertain"
+    site.make_due()
+    assert (result(site, row_id), relay.received()) == (("done", 1), dict.fromkeys(first + second, 1))
+
+
+def test_a_row_that_is_locked_or_cancelled_meanwhile(site, relay):
+    relay.on("dot", KEEP_AND_DROP)
+    site.start()
+    locked, cancelled = (waiting(site, site.insert()) for _ in range(2))
+    site.cli("cancel", cancelled)
+    with site.transaction("SELECT FROM notifyd.queue WHERE id = %s FOR UPDATE", locked):
+        receipt(site, locked)
+        receipt(site, cancelled)
+        until(lambda: site.row(cancelled).status == "done")
+        assert site.row(locked).status == "incomplete"
+    assert (result(site, locked), result(site, cancelled), relay.received()) == (("done", 0), ("done", 0), {ANA: 2})
+
+
+def test_erase_removes_a_receipt_that_no_daemon_has_used(site, relay):
+    relay.on("dot", KEEP_AND_DROP)
+    row_id = site.insert()
+    site.run_once()
+    receipt(site, row_id)
+    assert site.count("receipts") == 1
+    site.cli("erase", ANA, "--yes")
+    assert site.count("receipts") == 0
+
+
+def test_resend_gets_the_same_key_for_a_repeat_and_another_for_each_part(site, relay):
+    relay.on("dot", KEEP_AND_DROP, times=1)
+    site.configure(smtp={"provider": "resend", "receipt_wait": None, "connections": 1}, retry={"base_delay": "10ms"})
+    site.start()
+    site.finished(site.insert())
+    site.finished(site.insert(", ".join(f"user{n}@example.com" for n in range(51))))
+    site.finished(site.insert(headers={"resend-idempotency-key": "mine"}))
+    first, repeat, one_part, another, own = (mail.message.get_all("Resend-Idempotency-Key") for mail in relay.mails)
+    assert (first == repeat, one_part == another, own) == (True, False, ["mine"])
+
+
+def test_check_warns_if_no_receipt_can_come(site, relay):
+    def warnings():
+        return [
+            each["detail"].partition("WARNING: ")[2]
+            for each in site.json("check")["checks"]
+            if "WARNING" in each["detail"]
+        ]
+
+    relay.extensions.remove("DSN")
+    no_dsn, no_mailbox = warnings()
+    assert ("offers no DSN" in no_dsn, "feedback.imap" in no_mailbox) == (True, True)
+    site.configure(smtp={"ask_for_receipts": False, "provider": "ses"})
+    assert warnings() == ["receipt_wait is set, but webhooks.listen is not"]
+    site.configure(webhooks={"listen": "127.0.0.1:1"})
+    assert warnings() == []

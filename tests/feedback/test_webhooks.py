@@ -1,0 +1,178 @@
+import hmac
+import json
+import shutil
+import ssl
+import time
+from base64 import b64encode
+
+import pytest
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
+from pydantic import SecretStr
+from structlog.testing import capture_logs
+
+from notifyd.config.settings import WebhookSettings
+from notifyd.store.database import Database
+from notifyd.web.webhooks import MAX_BODY_BYTES, webhooks_app
+from tests.feedback import events
+from tests.feedback.events import ANA, CASES, UNKNOWN
+from tests.support.network import free_port
+from tests.support.web import LOGIN, PASSWORD, fetch, nginx, start_web
+
+
+def client(database, **keys):
+    return webhooks_app(database, WebhookSettings(password=PASSWORD, **keys)).test_client()
+
+
+def sent_through(site, relay, provider, recipient=ANA):
+    """The mail's headers, as the provider reads them."""
+    site.configure(smtp={"provider": provider})
+    site.insert(recipient)
+    site.run_once()
+    return {name: value.strip() for name, value in relay.mails[-1].message.items()}
+
+
+def kinds(site):
+    return [row.kind for row in site.sql("SELECT kind FROM notifyd.feedback ORDER BY id")]
+
+
+@pytest.mark.parametrize("event", CASES)
+def test_each_kind_of_event(site, relay, database, event):
+    provider, web = event.__name__, client(database)
+    message = sent_through(site, relay, provider)
+    for details, kind, suppresses in CASES[event]:
+        for _ in range(2):
+            assert web.post(f"/{provider}", json=event(message, **details), headers=LOGIN).status_code == 200
+        assert (kinds(site), site.count("suppressions")) == ([kind] if kind else [], suppresses), details
+        site.sql("DELETE FROM notifyd.feedback; DELETE FROM notifyd.suppressions")
+
+    body = json.dumps(event(message, **details if kind else CASES[event][-2][0]))
+    of_staging = body.replace(message["X-Notifyd-Tag"], "notifyd-" + "0" * 32)
+    with capture_logs() as logs:
+        assert web.post(f"/{provider}", data=of_staging, headers=LOGIN).status_code == 200
+    assert {each["log_level"] for each in logs} <= {"debug"}
+    for headers in ({}, {"Authorization": f"Basic {b64encode(b'notifyd:wrong').decode()}"}, {"Authorization": "?"}):
+        refused = web.post(f"/{provider}", data=body, headers=headers)
+        assert (refused.status_code, refused.www_authenticate.type) == (401, "basic")
+    for malformed in (body[:-1], "", "7", "{}", "[null]", b"\xff", "[" * 100_000):
+        assert web.post(f"/{provider}", data=malformed, headers=LOGIN).status_code == 400
+    assert kinds(site) == []
+
+    away = client(Database(SecretStr(f"postgresql://127.0.0.1:{free_port()}/none")))
+    assert away.post(f"/{provider}", data=body, headers=LOGIN).status_code == (429 if provider == "brevo" else 503)
+
+
+def test_an_event_that_may_mean_any_of_several_suppresses_nobody(site, relay, database):
+    both, web = [ANA, "bo@example.com"], client(database)
+    complaint = {"complainedRecipients": [{"emailAddress": each} for each in both]}
+    message = sent_through(site, relay, "ses", ", ".join(both))
+    web.post("/ses", json=events.ses(message, "Complaint", complaint=complaint), headers=LOGIN)
+    web.post("/resend", json=events.resend(message, "bounced", to=both, bounce={"type": "Permanent"}), headers=LOGIN)
+    assert (kinds(site), site.count("suppressions")) == (["complained", "bounced"], 0)
+    assert "Bounced for one of its recipients" in site.cli("show", 1).stdout
+
+
+def test_one_bad_event_does_not_lose_its_batch(site, relay, database):
+    [good] = events.sendgrid(sent_through(site, relay, "sendgrid"), "delivered")
+    odd = [good | {"event": "deferred", "response": "a\0\ud800" * 9999}, good | {"email": "\0@\ud800", "smtp-id": "\0"}]
+    batch = [7, good | {"email": {}}, *odd, good | {"event": "spamreport"}, good]
+    site.sql("ALTER TABLE notifyd.feedback ADD CONSTRAINT no_complaints CHECK (kind <> 'complained')")
+    assert client(database).post("/sendgrid", json=batch, headers=LOGIN).status_code == 503
+    site.sql("ALTER TABLE notifyd.feedback DROP CONSTRAINT no_complaints")
+    assert client(database).post("/sendgrid", json=batch, headers=LOGIN).status_code == 200
+    assert kinds(site) == ["delayed", "delivered", "complained"]
+
+
+def mailgun_signing():
+    def sign(event, at):
+        signature = hmac.new(b"key", f"{at}token".encode(), "sha256").hexdigest()
+        return json.dumps(event | {"signature": {"timestamp": str(at), "token": "token", "signature": signature}}), {}
+
+    return "key", sign
+
+
+def sendgrid_signing():
+    key, name = ec.generate_private_key(ec.SECP256R1()), "X-Twilio-Email-Event-Webhook"
+
+    def sign(event, at):
+        signature = b64encode(key.sign(f"{at}{json.dumps(event)}".encode(), ec.ECDSA(SHA256()))).decode()
+        return json.dumps(event), {f"{name}-Signature": signature, f"{name}-Timestamp": str(at)}
+
+    return b64encode(key.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)).decode(), sign
+
+
+def resend_signing():
+    def sign(event, at):
+        signature = b64encode(hmac.digest(b"key", f"id.{at}.{json.dumps(event)}".encode(), "sha256")).decode()
+        return json.dumps(event), {
+            "svix-id": "id",
+            "svix-timestamp": str(at),
+            "svix-signature": f"v1,eA== v1,{signature}",
+        }
+
+    return f"whsec_{b64encode(b'key').decode()}", sign
+
+
+@pytest.mark.parametrize("signing", [mailgun_signing, sendgrid_signing, resend_signing])
+def test_with_a_key_only_a_signature_counts(site, relay, database, signing):
+    provider, (key, sign), now = signing.__name__.removesuffix("_signing"), signing(), int(time.time())
+    event = getattr(events, provider)(sent_through(site, relay, provider), "delivered")
+    web = client(database, **{f"{provider}_key": key})
+    body, headers = sign(event, now)
+    changed = body.replace('"token": "token"', '"token": "other"').replace("ana@", "Ana@")
+    wrong = [(json.dumps(event), LOGIN), (changed, headers), ("[", dict.fromkeys(headers, "é"))]
+    wrong += [] if provider == "sendgrid" else [sign(event, now - 86400)]
+    assert {web.post(f"/{provider}", data=each, headers=its).status_code for each, its in wrong} == {401}
+    assert kinds(site) == []
+    assert web.post(f"/{provider}", data=body, headers=headers).status_code == 200
+    assert kinds(site) == ["delivered"]
+
+
+@pytest.mark.parametrize("keys", [{}, {"sendgrid_key": "nonsense"}, {"resend_key": "whsec_"}])
+def test_a_missing_or_unusable_secret_is_named(keys):
+    with pytest.raises(ValueError, match=f"^webhooks.{next(iter(keys), 'password')}: "):
+        webhooks_app(None, WebhookSettings(**keys))
+
+
+@pytest.mark.skipif(not shutil.which("nginx"), reason="needs nginx")
+def test_a_large_batch_through_nginx_and_what_support_then_sees(site, relay, authority):
+    [event] = events.sendgrid(sent_through(site, relay, "sendgrid"), "delivered")
+    (site.directory / "secret").write_text(PASSWORD)
+    port, tls = free_port(), ssl.create_default_context(cafile=authority.file)
+    site.configure(webhooks={"listen": f"127.0.0.1:{port}", "password_file": "secret"})
+    start_web(site)
+    batch = json.dumps([{"event": "open", "useragent": "x" * 500}] * 3000 + [event]).ljust(MAX_BODY_BYTES - 1)
+    with nginx(site.directory, authority, link_port=1, pages_port=1, webhooks_port=port) as url:
+        assert fetch(f"{url}/webhooks/sendgrid", "POST", batch, LOGIN, tls).status == 200
+    too_large = LOGIN | {"Content-Length": str(MAX_BODY_BYTES)}
+    assert fetch(f"http://127.0.0.1:{port}/sendgrid", "POST", None, too_large).status == 413
+    (site.directory / "secret").unlink()  # no other command reads it
+    assert f"Delivered to {ANA}" in site.cli("list", "--feedback", "Delivered").stdout
+    assert site.json("list", "--feedback", "bounced") == []
+    assert site.run_once()
+
+
+def test_ses_through_motos_sns(site, relay, monkeypatch):
+    import boto3
+    from moto import mock_aws
+
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    port, message = free_port(), sent_through(site, relay, "ses")
+    site.configure(webhooks={"listen": f"127.0.0.1:{port}", "password": "secret"})
+    web = start_web(site)
+    # moto answers boto3 within this process. Only its SNS's POST is a real request.
+    with mock_aws(config={"core": {"passthrough": {"urls": [r"http://.*127\.0\.0\.1:\d+/ses"]}}}):
+        sns = boto3.client("sns", region_name="eu-west-1")
+        topic = sns.create_topic(Name="mail")["TopicArn"]
+        sns.subscribe(TopicArn=topic, Protocol="http", Endpoint=f"http://notifyd:secret@127.0.0.1:{port}/ses")
+        sns.publish(TopicArn=topic, Message="Successfully validated SNS topic for Amazon SES event publishing.")
+        bounce = events.ses(message, **events.ses_bounce("Permanent", "General", UNKNOWN))
+        sns.publish(TopicArn=topic, Message=bounce["Message"])
+    assert (kinds(site), site.count("suppressions")) == (["bounced"], 1)
+
+    asking = json.dumps({"Type": "SubscriptionConfirmation", "SubscribeURL": "https://sns.example/confirm"})
+    login = {"Authorization": f"Basic {b64encode(b'notifyd:secret').decode()}"}
+    assert fetch(f"http://127.0.0.1:{port}/ses", "POST", asking, login).status == 200
+    assert web.wait_for("webhook_needs_confirming")["link"] == "https://sns.example/confirm"
+    assert not web.events("webhook_refused")
