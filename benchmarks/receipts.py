@@ -110,7 +110,7 @@ def _web(notifyd: Notifyd) -> Iterator[int]:
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     settings = {"NOTIFYD_WEBHOOKS__LISTEN": f"127.0.0.1:{port}", "NOTIFYD_WEBHOOKS__PASSWORD": "bench"}
-    command, log = [Path(sys.executable).with_name("notifyd"), "web"], notifyd.log.with_name("web")
+    command, log = [str(Path(sys.executable).with_name("notifyd")), "web"], notifyd.log.with_name("web")
     with log.open("w") as file, subprocess.Popen(command, env=notifyd.environment | settings, stderr=file) as web:
         try:
             while "web_started" not in log.read_text():

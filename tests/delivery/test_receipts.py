@@ -132,7 +132,7 @@ def test_a_row_that_is_locked_or_cancelled_meanwhile(site, relay):
     relay.on("dot", KEEP_AND_DROP)
     site.start()
     locked, cancelled = (waiting(site, site.insert()) for _ in range(2))
-    site.cli("cancel", cancelled)
+    site.cli("cancel", cancelled, expect=1)
     with site.transaction("SELECT FROM notifyd.queue WHERE id = %s FOR UPDATE", locked):
         receipt(site, locked)
         receipt(site, cancelled)
@@ -147,7 +147,7 @@ def test_erase_removes_a_receipt_that_no_daemon_has_used(site, relay):
     site.run_once()
     receipt(site, row_id)
     assert site.count("receipts") == 1
-    site.cli("erase", ANA, "--yes")
+    site.cli("erase", ANA)
     assert site.count("receipts") == 0
 
 

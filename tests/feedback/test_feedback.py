@@ -86,8 +86,8 @@ def test_a_forged_report_changes_nothing_and_is_logged(site, relay):
     forged += [
         bounce("<x@example.com>", queue_id=guess) for guess in ("queued", "1790000000", "mx1.relay.example", "4F3A2B")
     ]
-    for mail in forged:
-        assert '"feedback_ignored"' in site.cli("feedback", input=mail).stderr
+    for forgery in forged:
+        assert '"feedback_ignored"' in site.cli("feedback", input=forgery).stderr
     assert (recorded(site), site.count("suppressions")) == ([], 0)
     site.cli("feedback", input=bounce("<rewritten@relay.example>", queue_id="4F3A2B1C"))
     assert recorded(site) == [(row.id, "ana@example.com", "bounced", "5.1.1")]
@@ -150,8 +150,8 @@ def test_the_imap_job_keeps_its_place_and_changes_nothing(site, dovecot):
     site.insert_many(3)
     site.run_once()
     first, second, third = (bounce(row.message_id, row.recipient).encode() for row in site.rows())
-    for mail in (bounce("<forged@example.com>").encode(), b"\xff\0 no mail", first + b"x\n" * 15_000_000, second):
-        dovecot.deliver(mail)
+    for message in (bounce("<forged@example.com>").encode(), b"\xff\0 no mail", first + b"x\n" * 15_000_000, second):
+        dovecot.deliver(message)
     site.configure(feedback={"imap": dovecot.imap() | {"interval": "200ms"}})
     daemons = [site.start(), site.start()]
     until(lambda: site.count("mailboxes", "last_uid = 4"))
