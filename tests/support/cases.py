@@ -77,7 +77,7 @@ EVERY_COLUMN = {
     **dict.fromkeys(["send_after", "created_at", "handed_over_at", "finished_at"], "2026-01-01"),
     **dict.fromkeys(["retries_left", "priority", "uncertain_attempts", "retry_of"], 7),
     **dict.fromkeys(["sender", "route", "return_path", "idempotency_key", "message_id", "last_error"], "text"),
-    **dict.fromkeys(["template", "locale", "digest_key", "category", "date_header"], "text"),
+    **dict.fromkeys(["template", "locale", "digest_key", "category", "date_header", "tag"], "text"),
     "data": {"a": 1},
     "merged_into": 7,
     "expires_at": "2999-01-01",
