@@ -19,7 +19,8 @@ from notifyd.config.settings import ImapSettings, Settings
 from notifyd.runtime.log import silence_logging
 from notifyd.store import refusals, schema, wakeups
 from notifyd.store.database import Database, DatabaseError
-from notifyd.transports.smtp.dialer import Dialer, RelayUnavailable
+from notifyd.transports.interface import RelayUnavailable
+from notifyd.transports.smtp.dialer import Dialer
 
 _SECURITY = {True: "encrypted with TLS", False: "not encrypted", None: "by a local socket"}
 _FIX_SEQUENCE = "SELECT setval(pg_get_serial_sequence('notifyd.queue', 'id'), max(id)) FROM notifyd.messages;"
@@ -161,16 +162,12 @@ def _refusing_relays(settings: Settings, database: Database, holdups: Holdups) -
 
 def _try_relay(relay: RelaySettings, database: Database, refusal: str | None) -> tuple[bool, str]:
     try:
-        (session := Dialer(relay, database).dial()).close()
+        found = Dialer(relay, database).check()
     except RelayUnavailable as error:
         return False, str(error)
     if refusal:
         return False, f"it connects, but {refusal}. This ends once it accepts a mail; try `notifyd send --wait`"
-    security = "no TLS" if relay.security == "none" else "TLS verified"
-    login = f"logged in as {relay.username}" if relay.username else "no login"
-    lacks_dsn = relay.ask_for_receipts and "DSN" not in session.extensions
-    warning = "; WARNING: ask_for_receipts is set, but the relay offers no DSN" if lacks_dsn else ""
-    return True, f"connected, {security}, {login}{warning}"
+    return True, found
 
 
 def _why_no_receipt_can_come(relay: RelaySettings, wait: float, settings: Settings) -> str | None:

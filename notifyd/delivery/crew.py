@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from notifyd.config.settings import Settings
 from notifyd.delivery.building import Builder
-from notifyd.delivery.connection import Connection, History
 from notifyd.delivery.driver import Driver
+from notifyd.delivery.followers import Followers
+from notifyd.delivery.history import History
 from notifyd.delivery.notes import Notes
 from notifyd.delivery.prepare import Preparer
 from notifyd.delivery.receipts import Receipts
@@ -22,6 +23,7 @@ from notifyd.runtime.log import log
 from notifyd.store.claims import Claims
 from notifyd.store.database import Database
 from notifyd.transports.smtp.dialer import Dialer
+from notifyd.transports.smtp.transport import SmtpTransport
 
 if TYPE_CHECKING:
     from notifyd.delivery.allowance import Allowance
@@ -101,7 +103,9 @@ class Crew:
         history = History(database, self.driver, janitor_interval=settings.janitor.interval)
         for slot in relay.slots:
             allowance = self._allowance_for(relay) if relay.settings.limits else None
-            yield Sender(slot, Connection(slot, dialer, history), self.driver, preparer, self.writer, allowance)
+            followers = Followers(slot, self.driver, preparer)
+            transport = SmtpTransport(dialer, followers, functools.partial(history.begin_inquiry, slot))
+            yield Sender(slot, transport, self.driver, preparer, followers, history, self.writer, allowance)
 
     def _allowance_for(self, relay: Relay) -> "Allowance":
         from notifyd.delivery.allowance import Allowance

@@ -15,10 +15,7 @@ from notifyd.policy.dispatcher import Dispatcher
 from notifyd.policy.outcomes import Defer, Refuse
 from notifyd.policy.ready import LONGEST_LOAN
 from notifyd.policy.relay import Slot
-from notifyd.transports.smtp.session import Envelope
-
-# Giving a follower back costs the connection. So after a late reply, none is taken for this long.
-_NONE_AFTER_A_LATE_REPLY = 60
+from notifyd.transports.interface import Envelope
 
 
 class _Built(NamedTuple):
@@ -28,7 +25,7 @@ class _Built(NamedTuple):
 
 
 class Followers:
-    """Belongs to one sender's thread."""
+    """Belongs to one sender's thread. Only SMTP takes any."""
 
     def __init__(self, slot: Slot, driver: Driver, preparer: Preparer) -> None:
         self._slot = slot
@@ -36,36 +33,23 @@ class Followers:
         self._preparer = preparer
         self._follower: Ready | None = None
         self._built_ahead: _Built | None = None
-        self._none_until = -math.inf
-        self._last_reply_was_quick = False
+        self.taken_at = -math.inf
 
-    @property
-    def envelope(self) -> Envelope | None:
-        return self._follower.envelope if self._follower else None
-
-    def choose(self, current: Claimed) -> None:
-        """Nothing follows a mail that can't be resent: if the next envelope breaks the connection, its 250 is lost.
-
-        Nothing follows a huge mail either, since the slot would still count as carrying one.
-        """
-        may_follow = current.row.resend_if_uncertain and not current.is_huge and time.monotonic() >= self._none_until
-        if may_follow and not self._follower and (claimed := self._driver.call(Dispatcher.follower, self._slot)):
+    def take(self) -> Envelope | None:
+        if claimed := self._driver.call(Dispatcher.follower, self._slot):
             if isinstance(prepared := self._prepared(claimed), Ready):
-                self._follower = prepared
-            else:
-                self._driver.call(Dispatcher.finished, self._slot, claimed, prepared, time.monotonic())
+                self._follower, self.taken_at = prepared, time.monotonic()
+                return prepared.envelope
+            self._driver.call(Dispatcher.finished, self._slot, claimed, prepared, time.monotonic())
+        return None
 
     def build_ahead(self) -> None:
-        is_worth_it = self._follower and self._last_reply_was_quick
-        if is_worth_it and (claimed := self._driver.call(Dispatcher.lend, self._slot)):
+        if claimed := self._driver.call(Dispatcher.lend, self._slot):
             self._built_ahead = _Built(claimed, self._preparer.prepare(claimed), time.monotonic())
 
-    def reply_came(self, *, after: float) -> None:
-        self._last_reply_was_quick = after < LONGEST_LOAN
-
-    def reply_is_late(self) -> None:
-        self._none_until = time.monotonic() + _NONE_AFTER_A_LATE_REPLY
+    def reply_is_late(self, dot_sent_at: float) -> None:
         self.give_back()
+        self._driver.call(Dispatcher.dot_is_late, self._slot, dot_sent_at)
 
     def pop(self) -> Ready | None:
         ready, self._follower = self._follower, None

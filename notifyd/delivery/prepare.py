@@ -24,7 +24,7 @@ from notifyd.policy.transitions import next_recipients, without_suppressed
 from notifyd.runtime.log import log
 from notifyd.store.claims import Claims
 from notifyd.store.database import DatabaseDown, DatabaseError
-from notifyd.transports.smtp.session import MAX_RECIPIENTS, Envelope
+from notifyd.transports.interface import MAX_RECIPIENTS, Envelope
 
 Screening = Callable[[list[str], str | None], dict[str, str]]
 """From addresses and a category to those who must not get the mail, each with the reason."""
@@ -130,7 +130,10 @@ class Preparer:
         if owed := next_recipients(without_suppressed(row, mail.recipients, suppressed), mail.recipients):
             owed = owed[:MAX_RECIPIENTS]
             data = _with_idempotency_key(mail, row, owed) if self._relay.provider == "resend" else mail.data
-            envelope = Envelope(mail.return_path, owed, data, tag)
+            # If the next envelope breaks the connection, this mail's 250 is lost. And the slot of a huge mail would
+            # still count as carrying one.
+            may_be_followed = row.resend_if_uncertain and not claimed.is_huge
+            envelope = Envelope(mail.return_path, owed, data, tag, may_be_followed)
             return Ready(claimed, mail, envelope, suppressed, tuple(getattr(content, name) for name in _KIND_COLUMNS))
         if suppressed:
             return _nobody_is_left(suppressed)

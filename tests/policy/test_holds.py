@@ -176,7 +176,7 @@ def test_after_some_replies_the_next_probe_waits(refusal, expected):
         world.run_until(start)
         world.insert(["good"] * 30)
         world.run_for(200)
-        assert gaps(tried_at(relay, start)[4:])[:7] == expected
+        assert [gap for gap in gaps(tried_at(relay, start)[4:]) if gap][:7] == expected
 
 
 @pytest.mark.parametrize("obstacle", ["no connection", "a full limit"])

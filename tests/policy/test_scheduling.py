@@ -166,14 +166,15 @@ def test_the_first_accepted_mail_ends_the_note_of_an_earlier_daemon():
 
 def test_the_simulation_calls_all_of_the_dispatcher(monkeypatch):
     events = {name for name, _ in inspect.getmembers(Dispatcher, inspect.isfunction) if not name.startswith("_")}
-    called, call = set(), World._call
+    called, call = set(), World.call
 
     def noting(world, event, *arguments, **options):
         called.add(event.__name__)
         return call(world, event, *arguments, **options)
 
-    monkeypatch.setattr(World, "_call", noting)
+    monkeypatch.setattr(World, "call", noting)
     test_a_reload_in_mid_drain_repeats_nothing_and_keeps_the_controls()
     test_a_fallback_is_seen_to_recover_without_mail()
     test_unanswered_dots_are_announced_once_they_take_up_every_connection()
+    test_the_rate_limit_spans_connections_and_counts_recipients()
     assert called == events

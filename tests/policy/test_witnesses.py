@@ -274,8 +274,8 @@ def test_a_row_that_drops_the_line_spends_tries_from_its_third_failure_on(stage)
     world = warmed_up(relay)
     [bad] = world.insert(["bad"], priority=9)
     with_good_mail(world, 10) if stage is Stage.DATA else world.run_for(10)
-    times = [round(time - 10) for time, recipients in relay.transactions if recipients == bad.recipients]
-    assert (times, bad.row.tries_spent, world.events) == ([0, 1, 3], 1, [])
+    times = {round(time - 10) for time, recipients in relay.transactions if recipients == bad.recipients}
+    assert (times, bad.row.tries_spent, world.events) == ({0, 1, 3}, 1, [])
 
 
 @pytest.mark.parametrize("refusal", [DROP, reply("451 Rate limit exceeded")], ids=str)

@@ -11,6 +11,7 @@ from notifyd.model.addresses import AddressError, ascii_domain
 from notifyd.model.text import excerpt
 from notifyd.policy.replies import Reply
 from notifyd.store.database import Database
+from notifyd.transports.interface import RelayUnavailable
 from notifyd.transports.oauth import TokenError, Tokens
 from notifyd.transports.smtp import login
 from notifyd.transports.smtp.session import Session
@@ -20,10 +21,6 @@ _USE_TLS = 'a port that speaks TLS from the start, as 465 does, needs security =
 _USE_STARTTLS = 'a port that starts in plain text, as 587 does, needs security = "starttls"'
 
 Extensions = dict[str, str]
-
-
-class RelayUnavailable(Exception):
-    pass
 
 
 class _LoginRefused(RelayUnavailable):
@@ -50,6 +47,15 @@ class Dialer:
                 with contextlib.suppress(RelayUnavailable):
                     return self._dial([mechanism])
             raise
+
+    def check(self) -> str:
+        settings = self._settings
+        (session := self.dial()).close()
+        security = "no TLS" if settings.security == "none" else "TLS verified"
+        login = f"logged in as {settings.username}" if settings.username else "no login"
+        lacks_dsn = settings.ask_for_receipts and "DSN" not in session.extensions
+        warning = "; WARNING: ask_for_receipts is set, but the relay offers no DSN" if lacks_dsn else ""
+        return f"connected, {security}, {login}{warning}"
 
     def _dial(self, mechanisms: list[str]) -> Session:
         settings, wire = self._settings, None

@@ -1,34 +1,14 @@
 """Mail transactions on an open connection, with the final dot as a step of its own."""
 
 import contextlib
-from dataclasses import dataclass, field
-from functools import cached_property
 
 from notifyd.config.relays import RelaySettings
 from notifyd.policy.replies import MAX_REFUSALS, Meaning, Reply, Stage, Verdict, Verdicts, verdict
+from notifyd.transports.interface import Envelope
 from notifyd.transports.smtp.wire import ConnectionLost, Wire
-
-MAX_RECIPIENTS = 50  # a transaction's: Amazon SES takes no more, and refuses the whole mail over it
-
 
 _SLICE = 1 << 20
 _RESET = b"RSET\r\n"
-
-
-@dataclass(frozen=True, eq=False)
-class Envelope:
-    return_path: str
-    recipients: list[str]
-    data: bytes = field(repr=False)
-    tag: str | None = None
-
-    @cached_property
-    def needs(self) -> set[str]:
-        """The extensions without which the data can't go."""
-        if self.data.isascii():
-            return set()
-        head_is_ascii = self.data[: self.data.find(b"\r\n\r\n")].isascii()
-        return {"8BITMIME"} if head_is_ascii else {"8BITMIME", "SMTPUTF8"}
 
 
 class _Refused(Exception):

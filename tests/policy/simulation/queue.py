@@ -8,6 +8,8 @@ from notifyd.model.addresses import domain_of
 from notifyd.model.claimed import ALL_MAIL, HUGE, Claimed, Scope
 from notifyd.model.rows import Row, Status
 
+STATEMENT = 0.002
+
 
 @dataclass
 class Entry:

@@ -1,0 +1,62 @@
+"""All that a sender knows of a way to send mail."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+from notifyd.policy.controls import Inquiry
+from notifyd.policy.replies import Verdicts
+
+MAX_RECIPIENTS = 50  # a transaction's: Amazon SES takes no more, and refuses the whole mail over it
+
+
+@dataclass(frozen=True, eq=False)
+class Envelope:
+    return_path: str
+    recipients: list[str]
+    data: bytes = field(repr=False)
+    tag: str | None = None
+    may_be_followed: bool = False
+    """Whether another mail may share a round trip with this one."""
+
+    @cached_property
+    def needs(self) -> set[str]:
+        """The SMTP extensions without which the data can't go."""
+        if self.data.isascii():
+            return set()
+        head_is_ascii = self.data[: self.data.find(b"\r\n\r\n")].isascii()
+        return {"8BITMIME"} if head_is_ascii else {"8BITMIME", "SMTPUTF8"}
+
+
+class Answer(NamedTuple):
+    verdicts: Verdicts
+    inquiry: Inquiry | None = None
+    """Further evidence on the refusals, if the transport can get any."""
+
+
+class RelayUnavailable(Exception):
+    """No connection, TLS or login."""
+
+
+class NeedsAscii(Exception):
+    """The relay can't carry this mail as it is encoded."""
+
+
+CommitHandOver = Callable[[list[str]], None]
+"""Records that these recipients may get the mail. If it raises, the sender hangs up, which discards the mail."""
+
+
+class Transport(Protocol):
+    """One connection to one relay, opened when it is needed."""
+
+    def send(self, envelope: Envelope, hand_over: CommitHandOver) -> Answer:
+        """Calls `hand_over` just before the point of no return. Raises RelayUnavailable and NeedsAscii."""
+
+    def check(self) -> str:
+        """Connects and logs in afresh, and says what that showed. Raises RelayUnavailable."""
+
+    def stays_connected(self) -> bool:
+        """Between mails. Hangs up a connection that is of no further use."""
+
+    def hang_up(self) -> None: ...

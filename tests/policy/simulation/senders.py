@@ -1,0 +1,195 @@
+"""The real senders and SMTP transports, each in a greenlet, with stand-ins for their sessions and for the database."""
+
+import contextlib
+import functools
+from queue import Empty
+from types import SimpleNamespace
+from unittest import mock
+
+from greenlet import getcurrent, greenlet
+
+from notifyd.delivery import followers, history, sender
+from notifyd.delivery.prepare import Ready
+from notifyd.mail.compose import Stamp
+from notifyd.policy import transitions
+from notifyd.policy.outcomes import LimitReached
+from notifyd.policy.replies import Meaning, Reply, Stage, Verdict, verdict
+from notifyd.transports.interface import Envelope, RelayUnavailable
+from notifyd.transports.smtp import transport
+from tests.policy.simulation.queue import STATEMENT
+from tests.policy.simulation.relays import Command
+
+TIMEOUT = 30
+STAMP = Stamp("<1@example.com>", "date")
+
+
+@contextlib.contextmanager
+def in_virtual_time(world):
+    def lately_accepted(_database, relay, _route, within):
+        return [(0, [address], at) for at, address in world.models[relay].accepted[-50:]]
+
+    with contextlib.ExitStack() as stack:
+        for module in (sender, followers, history, transport):
+            stack.enter_context(mock.patch.object(module, "time", SimpleNamespace(monotonic=lambda: world.now)))
+        stack.enter_context(mock.patch.object(history, "lately_accepted", lately_accepted))
+        stack.enter_context(mock.patch.object(history, "unusable_controls", lambda _, some: world.erased & set(some)))
+        stack.enter_context(mock.patch.object(sender, "log", SimpleNamespace(error=_raise)))
+        stack.enter_context(mock.patch.object(sender, "pulse", SimpleNamespace(working=contextlib.nullcontext)))
+        yield
+
+
+def _raise(*_, exc_info, **__):
+    raise exc_info
+
+
+def sleep(seconds):
+    """In a sender's greenlet. With None, it sleeps until it is resumed."""
+    getcurrent().parent.switch(seconds)
+
+
+class Senders:
+    """Those of the world's present dispatcher. This is also their driver, preparer, writer and allowance."""
+
+    def __init__(self, world):
+        self._world = world
+        self.call = functools.partial(world.call, dispatcher=world.dispatcher)
+        self.inboxes = {}
+        for relay in world.dispatcher.relays.values():
+            past = history.History(None, self, janitor_interval=600)
+            for slot in relay.slots:
+                following = followers.Followers(slot, self, self)
+                dialer = Dialer(world, world.models[relay.name])
+                smtp = transport.SmtpTransport(dialer, following, functools.partial(past.begin_inquiry, slot))
+                self.inboxes[slot] = Inbox(world, sender.Sender(slot, smtp, self, self, following, past, self, self))
+
+    def prepare(self, claimed):
+        entry = self._world.queue.entries[claimed.row.id]
+        owed = transitions.next_recipients(claimed.row, entry.recipients)
+        mail = SimpleNamespace(recipients=entry.recipients, unusable={}, stamp=STAMP)
+        envelope = Envelope(entry.sender, owed, b"", may_be_followed=not claimed.is_huge)
+        return Ready(claimed, mail, envelope, {}, (entry.sender, None, None, None))
+
+    def hand_over(self, claimed, change):
+        sleep(STATEMENT)
+
+    def reserve(self, ready):
+        wait = self._world.limit_is_full_until - self._world.now
+        return LimitReached(wait) if wait > 0 else ready
+
+    def settle(self, result):
+        pass
+
+
+class Inbox:
+    def __init__(self, world, its_sender):
+        self._world, self._thread = world, greenlet(its_sender.run)
+        self._work, self._waits = None, 0
+
+    def put(self, work):
+        self._work = work
+        self._world.start(self._resume(self._waits))
+
+    def get(self, timeout=None):
+        if not self._work:
+            if timeout:
+                self._world.start(self._resume(self._waits), timeout)
+            sleep(None)
+        work, self._work = self._work, None
+        self._waits += 1
+        if not work:
+            raise Empty
+        return work
+
+    def _resume(self, waits):
+        if waits == self._waits:
+            while (seconds := self._thread.switch()) is not None:
+                yield seconds
+
+
+class Dialer:
+    def __init__(self, world, relay):
+        self._world, self._relay = world, relay
+
+    def dial(self):
+        sleep(3 * self._relay.round_trip)
+        if refusal := self._relay.answer(Command(Stage.CONNECT, "", [], self._world.now)):
+            raise RelayUnavailable(str(refusal))
+        return Session(self._world, self._relay)
+
+    def check(self):
+        self.dial().close()
+
+
+class Session:
+    def __init__(self, world, relay):
+        self._world, self._relay = world, relay
+        self.is_open, self.transactions, self.can_chain = True, 0, relay.pipelining
+        relay.connections += 1
+        relay.most_connections = max(relay.most_connections, relay.connections)
+
+    def is_ready_for(self, envelope):
+        return self.is_open and not self._relay.is_gone(self._world.now)
+
+    def can_carry(self, envelope):
+        return True
+
+    def offer(self, envelope):
+        self._sender, recipients = envelope.return_path, envelope.recipients
+        self._relay.transactions.append((self._world.now, recipients))
+        self.transactions += 1
+        if refusal := self._command(Stage.MAIL, recipients):
+            return dict.fromkeys(recipients, refusal)
+        verdicts = {}
+        for address in recipients:
+            if refusal := self._command(Stage.RCPT, [address]):
+                verdicts[address] = refusal
+            if not self.is_open:
+                return dict.fromkeys(recipients, Verdict(Meaning.LATER, "not asked")) | verdicts
+        self._accepted = [each for each in recipients if each not in verdicts]
+        if all(each.meaning is Meaning.LATER for each in verdicts.values()) and not self._accepted:
+            return {address: each._replace(meaning=Meaning.TEMPORARY) for address, each in verdicts.items()}
+        if self._accepted and (refusal := self._command(Stage.DATA, self._accepted)):
+            verdicts |= dict.fromkeys(self._accepted, refusal)
+        return verdicts
+
+    def early_refusal(self):
+        return None
+
+    def send_dot(self, then):
+        self._answer_at = self._world.now + self._relay.round_trip + self._relay.dot_takes
+
+    def answers_within(self, seconds):
+        sleep(min(seconds, self._answer_at - self._world.now))
+        return self._answer_at - self._world.now < 1e-9
+
+    def read_verdict(self):
+        sleep(max(0, self._answer_at - self._world.now))
+        result = self._command(Stage.DOT, self._accepted) or verdict(Stage.DOT, Reply(250, "Ok"))
+        if result.meaning is Meaning.ACCOUNT:
+            self.close()
+        return result
+
+    def ask(self, return_path, addresses):
+        self._sender = return_path
+        self._relay.named.update(addresses)
+        answers, refusal = [], self._command(Stage.MAIL, addresses)
+        for address in addresses:
+            refusal = self._command(Stage.RCPT, [address]) if self.is_open else refusal
+            answers.append(refusal)
+        return answers
+
+    def close(self):
+        self._relay.connections -= self.is_open
+        self.is_open = False
+
+    def _command(self, stage, addresses):
+        """The verdict, or None for yes."""
+        relay = self._relay
+        sleep(relay.round_trip if stage is Stage.MAIL or not relay.pipelining else 0.0001)
+        if not (refusal := relay.answer(Command(stage, self._sender, addresses, self._world.now))):
+            return None
+        if refusal.timed_out:
+            sleep(TIMEOUT)
+        if refusal.code in (0, 421) or stage in (Stage.MAIL, Stage.DATA):
+            self.close()
+        return verdict(stage, refusal)
