@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import heapq
 import math
+import os
 import random
 import re
 import signal
@@ -17,6 +18,7 @@ from pathlib import Path
 import psycopg
 
 from notifyd.digests.statements import MAX_ITEMS
+from tests.support.api import DUMMY_AWS, Api
 from tests.support.network import Proxy
 from tests.support.postgres import Postgres
 from tests.support.relay import DROP, KEEP_AND_DROP, Relay
@@ -34,14 +36,14 @@ MISHAPS = {
 
 
 class Chaos:
-    def __init__(self, site, postgres, proxy, relay, seed):
-        self.site, self.postgres, self.proxy, self.relay = site, postgres, proxy, relay
+    def __init__(self, site, postgres, proxy, relay, api, seed):
+        self.site, self.postgres, self.proxy, self.relay, self.api = site, postgres, proxy, relay, api
         self.chance = random.Random(seed)
         self.owed, self.items, self.cancelled = set(), set(), set()
         self.refusal = None
         self.is_slow = False
         self.mishaps = 0
-        relay.script = self.answer
+        relay.script, api.script = self.answer, self.answer_a_request
         self.daemons = [site.start() for _ in range(3)]
         self.is_over = threading.Event()
         threading.Thread(target=self.send_receipts, daemon=True).start()
@@ -60,6 +62,16 @@ class Chaos:
             return random.choice(MISHAPS[step.stage])
         return None
 
+    def answer_a_request(self, mail):
+        if self.refusal:
+            return random.choice([(429, "Slow down", {"Retry-After": 1}), (403, "Bad key"), (400, "zorp")])
+        if self.is_slow:
+            time.sleep(1.5)
+        if mail.data and random.random() < 0.008:
+            self.mishaps += 1
+            return random.choice([DROP, KEEP_AND_DROP, (500, "Oops"), (429, "Slow down")])
+        return (400, "Illegal address") if "unknown@example.com" in mail.recipients else None
+
     def send_receipts(self):
         """As a provider's webhooks would. A tenth come after the wait has ended, and a tenth never."""
         due, seen = [], 0
@@ -75,8 +87,8 @@ class Chaos:
                     heapq.heappop(due)
 
     def insert(self, numbers):
-        """A tenth of the mails go at most once, a seventh have three recipients, a third have a key, and a fifth
-        take the route that has limits.
+        """A tenth of the mails go at most once, a seventh have three recipients, and a third have a key. A fifth
+        take the route that has limits, and a fifth go by HTTPS.
 
         Beside every fourth there is an item for a digest.
         """
@@ -86,7 +98,7 @@ class Chaos:
             SELECT format('user%%s@example.com', n),
                 CASE WHEN n %% 7 = 0 THEN format('cc%%s@example.com, unknown@example.com', n) END,
                 'Hello', 'It works.', n %% 10 > 0, CASE WHEN n %% 3 = 0 THEN n::text END,
-                CASE WHEN n %% 5 = 1 THEN 'bulk' END
+                CASE WHEN n %% 5 = 1 THEN 'bulk' WHEN n %% 10 IN (0, 2) THEN 'api' END
             FROM unnest(%s::int[]) AS n ON CONFLICT DO NOTHING
             """,
             numbers,
@@ -135,9 +147,9 @@ class Chaos:
         self.proxy.silent = False
 
     def stop_the_relay(self):
-        self.relay.stop()
+        self.relay.stop(), self.api.stop()
         self.outlast_a_lease()
-        self.relay.start()
+        self.relay.start(), self.api.start()
 
     def refuse_everything(self, stage, *replies):
         self.refusal = stage, self.chance.choice(replies)
@@ -295,25 +307,27 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="for the order of the faults")
     arguments = parser.parse_args()
 
+    os.environ |= DUMMY_AWS
     began = time.monotonic()
     with contextlib.ExitStack() as stack:
         postgres, relay = stack.enter_context(Postgres(is_durable=True)), stack.enter_context(Relay())
-        proxy = stack.enter_context(Proxy(postgres.port))
+        proxy, api = stack.enter_context(Proxy(postgres.port)), stack.enter_context(Api("ses", mails=relay.mails))
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         site = stack.enter_context(contextlib.closing(Site(postgres.new_database(), relay.port, directory)))
         site.configure(
             database={"url": proxy.reroute(site.url)},
             smtp={"provider": "postmark", "receipt_wait": RECEIPT_WAIT},
             processor={"interval": "2s", "lease": LEASE},
-            retry={"base_delay": "200ms", "max_delay": "2s"},
+            retry={"base_delay": "200ms", "max_delay": "2s", "reject_after": "30s"},
             janitor={"interval": "1s"},
             routes={
-                "bulk": {"host": "127.0.0.1", "port": relay.port, "security": "none", "limits": ["100 messages/s"]}
+                "bulk": {"host": "127.0.0.1", "port": relay.port, "security": "none", "limits": ["100 messages/s"]},
+                "api": api.settings | {"receipt_wait": RECEIPT_WAIT},
             },
         )
-        chaos = Chaos(site, postgres, proxy, relay, arguments.seed)
+        chaos = Chaos(site, postgres, proxy, relay, api, arguments.seed)
         faults = chaos.run(arguments.mails, arguments.faults) + Counter(
-            {"refuse or drop an SMTP command": chaos.mishaps}
+            {"refuse or drop a command or a request": chaos.mishaps}
         )
         seen, broken = chaos.judge()
 

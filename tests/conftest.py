@@ -8,6 +8,7 @@ import trustme
 from hypothesis import HealthCheck, settings
 
 from notifyd.store.database import Database
+from tests.support.api import DUMMY_AWS
 from tests.support.postgres import Postgres
 from tests.support.relay import Relay
 from tests.support.site import Site
@@ -17,8 +18,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 # A developer's own settings could point at a real relay.
-for name in [name for name in os.environ if name.startswith("NOTIFYD_")]:
+for name in [name for name in os.environ if name.startswith(("NOTIFYD_", "AWS_"))]:
     del os.environ[name]
+os.environ |= DUMMY_AWS
 os.environ["PATH"] += ":/usr/sbin"
 
 

@@ -103,7 +103,7 @@ def test_a_producer_can_do_nothing_else(url_of, statement):
     "example",
     [
         each
-        for name in ("providers.md", "deployment.md", "routes.md", "feedback.md", "support.md")
+        for name in ("providers.md", "deployment.md", "routes.md", "feedback.md", "receipts.md", "support.md")
         for each in examples(name, "toml")
     ],
 )
@@ -116,7 +116,9 @@ def test_the_settings_examples_load(example, tmp_path, monkeypatch):
     (tmp_path / "config.toml").write_text(example)
     if "smtp" not in (tables := tomllib.loads(example)):
         monkeypatch.setenv("NOTIFYD_SMTP__HOST", "localhost")
-    assert load_settings(tmp_path / "config.toml").smtp.host == tables.get("smtp", {"host": "localhost"})["host"]
+    assert load_settings(tmp_path / "config.toml").smtp.host == tables.get("smtp", {"host": "localhost"}).get(
+        "host", ""
+    )
 
 
 def test_a_mailing_is_stopped_and_corrected_as_the_manual_says(site, relay, url_of):

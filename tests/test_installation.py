@@ -45,7 +45,7 @@ def test_each_addition_is_off_until_it_is_used(site, relay):
     entries = {f"notifyd.{name}" for name in entries}
     folders = {name.rpartition(".")[0] for name in entries}
     libraries = {"jinja2", "babel", "lxml", "css_inline", "imapclient", "cryptography"}
-    never = {"flask", "sqlalchemy", "notifyd.web", "notifyd.demo"}
+    never = {"flask", "sqlalchemy", "botocore", "urllib3", "notifyd.web", "notifyd.demo"}
 
     relay.on("RCPT", "550 5.1.1 No such user", to="bo@example.com")
     site.insert(), site.insert("bo@example.com")

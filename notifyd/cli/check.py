@@ -19,8 +19,8 @@ from notifyd.config.settings import ImapSettings, Settings
 from notifyd.runtime.log import silence_logging
 from notifyd.store import refusals, schema, wakeups
 from notifyd.store.database import Database, DatabaseError
+from notifyd.transports import check_relay
 from notifyd.transports.interface import RelayUnavailable
-from notifyd.transports.smtp.dialer import Dialer
 
 _SECURITY = {True: "encrypted with TLS", False: "not encrypted", None: "by a local socket"}
 _FIX_SEQUENCE = "SELECT setval(pg_get_serial_sequence('notifyd.queue', 'id'), max(id)) FROM notifyd.messages;"
@@ -162,7 +162,7 @@ def _refusing_relays(settings: Settings, database: Database, holdups: Holdups) -
 
 def _try_relay(relay: RelaySettings, database: Database, refusal: str | None) -> tuple[bool, str]:
     try:
-        found = Dialer(relay, database).check()
+        found = check_relay(relay, database)
     except RelayUnavailable as error:
         return False, str(error)
     if refusal:

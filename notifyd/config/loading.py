@@ -18,10 +18,10 @@ from notifyd.config.settings import CommonSettings, Settings, TemplateSettings
 from notifyd.model.text import printable
 
 DEFAULT_PATH = Path("/etc/notifyd/config.toml")
-_SIGNING_KEYS = ("mailgun_key", "sendgrid_key", "resend_key")
-SECRETS = ("url", "listen_url", "password", "client_secret", "refresh_token", "private_key", *_SIGNING_KEYS)
+_KEYS = ("mailgun_key", "sendgrid_key", "resend_key", "api_key", "access_key_id", "secret_access_key")
+SECRETS = ("url", "listen_url", "password", "client_secret", "refresh_token", "private_key", *_KEYS)
 _LOGINS = {"password", "password_file", "oauth2", "ca_file", "client_certificate_file", "client_key_file"}
-_LOGINS |= {*_SIGNING_KEYS, *(f"{key}_file" for key in _SIGNING_KEYS)}
+_LOGINS |= {*_KEYS, *(f"{key}_file" for key in _KEYS)}
 
 Toml = dict[str, Any]
 Key = tuple[str | int, ...]
@@ -72,6 +72,8 @@ def _leave_out_logins(table: object) -> None:
             del table[key]
         if table.get("username"):  # kept, since it may be part of a relay's name; it needs a password to validate
             table["password"] = "not read"
+        if table.get("domain"):
+            table["api_key"] = "unread"
 
 
 def load_template_settings(given: Path | None) -> TemplateSettings:

@@ -4,13 +4,23 @@ import itertools
 import json
 import ssl
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic import (
+    Field,
+    SecretStr,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from notifyd.config.values import (
     ANY_CASE,
     AccountLimit,
+    ApiKey,
+    ApiUrl,
     CaFile,
     Count,
     Domain,
@@ -34,6 +44,30 @@ PLAIN_TEXT_LOGIN = (
     ' use "starttls" or "tls"'
 )
 
+_COMMON_KEYS = "api ca_file connections timeout rate_limit limits headers provider receipt_wait name fallback".split()  # noqa: SIM905
+_SMTP_KEYS = (
+    "security port username password auth oauth2 tls_name client_certificate_file client_key_file helo_name"
+    " data_timeout messages_per_connection ask_for_receipts"
+)
+# For each `api`, the keys that it requires and the others that it takes. The first is part of the relay's usual name.
+_KEYS = {
+    None: (["host"], _SMTP_KEYS.split()),
+    "ses": (["region"], ["url", "access_key_id", "secret_access_key"]),
+    "mailgun": (["domain", "api_key"], ["url"]),
+}
+
+
+def _host_unless_api(host: object, check: ValidatorFunctionWrapHandler, info: ValidationInfo) -> object:
+    if host == "" and info.data.get("api", "is faulty") is None:
+        raise ValueError("is required")
+    return "" if host == "" else check(host)
+
+
+def _usual_name(table: dict[str, Any]) -> str:
+    if api := table.get("api"):
+        return f"{api}:{table.get(_KEYS[api][0][0])}"
+    return f"{table.get('host')}:{table.get('port')}"
+
 
 class OAuth2Settings(Table):
     token_url: TokenUrl
@@ -50,7 +84,15 @@ class OAuth2Settings(Table):
 
 
 class RelaySettings(Table):
-    host: Host
+    api: Annotated[Literal["ses", "mailgun"] | None, ANY_CASE] = None
+    url: ApiUrl | None = None
+    region: str | None = Field(default=None, pattern=r"^[a-z]{2,4}(-[a-z]+)+-\d+$")
+    access_key_id: str | None = Field(default=None, pattern=r"^[!-~]+$")
+    secret_access_key: ApiKey | None = None
+    domain: Domain | None = None
+    api_key: ApiKey | None = None
+
+    host: Annotated[Host, WrapValidator(_host_unless_api)] = Field(default="", validate_default=True)
     security: Annotated[Literal["starttls", "tls", "none"], ANY_CASE] = "starttls"
     port: Count = Field(default_factory=lambda table: USUAL_PORTS[table.get("security", "starttls")], le=65535)
     username: str | None = Field(default=None, pattern=r"^[^\x00-\x1f]*$")
@@ -69,10 +111,24 @@ class RelaySettings(Table):
     rate_limit: Rate | None = None
     limits: list[AccountLimit] = Field(default_factory=list)
     headers: dict[str, str] = Field(default_factory=dict)
-    provider: Annotated[Provider | None, ANY_CASE] = None
+    provider: Annotated[Provider | None, ANY_CASE] = Field(default_factory=lambda table: table.get("api"))
     ask_for_receipts: bool = False
     receipt_wait: Duration | None = None
-    name: str = Field(default_factory=lambda table: f"{table.get('host')}:{table.get('port')}")
+    name: str = Field(default_factory=_usual_name)
+
+    @model_validator(mode="after")
+    def _has_the_keys_of_its_transport(self) -> Self:
+        required, optional = _KEYS[self.api]
+        way = f'api = "{self.api}"' if self.api else "SMTP"
+        if missing := [key for key in required if not getattr(self, key)]:
+            raise ValueError(f"{way} needs {' and '.join(missing)}")
+        if others := sorted(self.model_fields_set - {*required, *optional, *_COMMON_KEYS}):
+            raise ValueError(f"{', '.join(others)} can't be used with {way}")
+        if bool(self.access_key_id) != bool(self.secret_access_key):
+            raise ValueError("needs both access_key_id and secret_access_key, or neither")
+        if self.api and self.provider != self.api:
+            raise ValueError("provider follows from api; leave it out")
+        return self
 
     @field_validator("name")
     @classmethod

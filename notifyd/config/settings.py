@@ -1,5 +1,7 @@
 """The settings, with their defaults. Durations are held in seconds, sizes in bytes, rates per second."""
 
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -208,6 +210,14 @@ class Settings(CommonSettings):
 
     mail: MailSettings
     smtp: SmtpSettings
+
+    @field_validator("smtp", "routes")
+    @classmethod
+    def _extras_are_installed(cls, given: Any) -> Any:
+        routes = given.values() if isinstance(given, dict) else [given]
+        if any(relay.api == "ses" for route in routes for relay in route.relays) and not find_spec("botocore"):
+            raise ValueError(f"""api = "ses" needs botocore; run: {sys.executable} -m pip install 'notifyd[ses]'""")
+        return given
 
     @field_validator("templates")
     @classmethod

@@ -169,6 +169,18 @@ def _token_url(url: str) -> str:
     return url
 
 
+def _api_url(url: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9:/._~\[\]-]+", url := url.strip()) or urlsplit(url).port == 0:
+        raise ValueError("must be a URL with no login and no query, in ASCII")
+    return _token_url(url).rstrip("/")
+
+
+def _api_key(key: SecretStr) -> SecretStr:
+    if not re.fullmatch(r"[!-~]+", text := key.get_secret_value().strip()):
+        raise ValueError("must be one word of printable ASCII")
+    return SecretStr(text)
+
+
 def _unsubscribe_url(url: str) -> str:
     if not (re.fullmatch(r"[A-Za-z0-9:/._~%\[\]-]{1,120}", url := url.strip()) and _is_https_or_local(url)):
         raise ValueError("must be an https:// URL with no query, in ASCII and of up to 120 characters")
@@ -192,4 +204,6 @@ ListenAddress = Annotated[Endpoint, NoDecode, PlainValidator(_endpoint)]
 Address = Annotated[Mailbox, NoDecode, PlainValidator(lambda value: parse_one(str(value)))]
 DatabaseUrl = Annotated[SecretStr, AfterValidator(parse_database_url)]
 TokenUrl = Annotated[str, AfterValidator(_token_url)]
+ApiUrl = Annotated[str, AfterValidator(_api_url)]
+ApiKey = Annotated[SecretStr, AfterValidator(_api_key)]
 UnsubscribeUrl = Annotated[str, AfterValidator(_unsubscribe_url)]

@@ -22,8 +22,7 @@ from notifyd.policy.relay import Relay
 from notifyd.runtime.log import log
 from notifyd.store.claims import Claims
 from notifyd.store.database import Database
-from notifyd.transports.smtp.dialer import Dialer
-from notifyd.transports.smtp.transport import SmtpTransport
+from notifyd.transports import transports_of
 
 if TYPE_CHECKING:
     from notifyd.delivery.allowance import Allowance
@@ -98,13 +97,13 @@ class Crew:
 
     def _senders_of(self, relay: Relay) -> Iterator[Sender]:
         database, settings = self._database, self._settings
-        dialer = Dialer(relay.settings, database)
+        new_transport = transports_of(relay.settings, database)
         preparer = Preparer(Builder(settings, database, relay.settings), relay.settings, self.claims, self._suppressed)
         history = History(database, self.driver, janitor_interval=settings.janitor.interval)
         for slot in relay.slots:
             allowance = self._allowance_for(relay) if relay.settings.limits else None
             followers = Followers(slot, self.driver, preparer)
-            transport = SmtpTransport(dialer, followers, functools.partial(history.begin_inquiry, slot))
+            transport = new_transport(followers, functools.partial(history.begin_inquiry, slot))
             yield Sender(slot, transport, self.driver, preparer, followers, history, self.writer, allowance)
 
     def _allowance_for(self, relay: Relay) -> "Allowance":

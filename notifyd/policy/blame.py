@@ -42,7 +42,7 @@ class Blame:
         for address, verdict in this.verdicts.items():
             if fate := _NEEDS_NO_WITNESS.get(verdict.meaning):
                 ruling = Ruling(fate, verdict.reason)
-            elif is_held or (is_down and not this.control_passed(verdict)):
+            elif is_held or verdict.retry_after is not None or (is_down and not this.control_passed(verdict)):
                 ruling = Ruling(Fate.EXCUSED, verdict.reason)
             else:
                 fault = self._fault(row.recipient_status.get(address), verdict.meaning, this)

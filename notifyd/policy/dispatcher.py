@@ -14,6 +14,9 @@ from notifyd.policy.outcomes import Defer, LimitReached, Outcome, Result, Transa
 from notifyd.policy.relay import Relay, Slot
 from notifyd.policy.replies import Meaning, Stage, Verdicts
 
+# A limit may have room sooner than expected, if a send that is under way fails.
+_LONGEST_WAIT_FOR_ROOM = 10
+
 
 class Dispatcher:
     def __init__(self, settings: Settings) -> None:
@@ -140,7 +143,7 @@ class Dispatcher:
             self._could_not_connect(slot, result.reason, now)
             result = Defer(f"relay {relay.name}: {result.reason}")
         elif isinstance(result, LimitReached):
-            relay.pacing.limit_reached(result.wait, now)
+            relay.pacing.rest(min(result.wait, _LONGEST_WAIT_FOR_ROOM), now)
             self._give_back(relay, relay.ready.take_all())
             result = Defer(result.error)
         self._record(relay, claimed, result)
@@ -227,5 +230,5 @@ def _state_of(relay: Relay) -> RelayState:
 
 def _may_be_a_surplus_connection(verdicts: Verdicts) -> bool:
     """Some relays refuse one only when it is used. Microsoft 365 does so with 432."""
-    meaning, _, stage, codes = next(iter(verdicts.values()))
+    meaning, _, stage, codes, _ = next(iter(verdicts.values()))
     return meaning is Meaning.ACCOUNT and (stage is Stage.MAIL or (stage is Stage.DOT and codes.startswith("432")))

@@ -99,6 +99,10 @@ class Holds:
         while len(self._in_a_row) > _SCOPES_KEPT:
             del self._in_a_row[next(iter(self._in_a_row))]
 
+    def hold_all(self, failure: Failure, wait: float, now: float) -> None:
+        hold = self._hold(ALL_MAIL, failure, now)
+        hold.failed_at, hold.covers_until = now, failure.at + wait
+
     def release(self, hold: Hold) -> None:
         """Its probe has shown that the relay works, so the other holds may be over too."""
         del self.by_scope[hold.scope]

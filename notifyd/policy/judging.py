@@ -2,7 +2,7 @@
 
 from notifyd.model.claimed import Claimed
 from notifyd.policy.outcomes import Fate, Transaction, TransactionResult
-from notifyd.policy.relay import Relay
+from notifyd.policy.relay import WORTH_WAITING, Relay
 from notifyd.policy.replies import Meaning
 from notifyd.policy.transitions import AT_ONCE
 
@@ -27,6 +27,10 @@ def judge(relay: Relay, claimed: Claimed, this: Transaction, *, began: float, no
         ruling = rulings[failure.address]
         if ruling.fate is not Fate.REJECTED or ruling.is_bad_address:  # which may have had no control
             relay.holds.failed(claimed, failure, spent_a_try=ruling.fate is not Fate.EXCUSED, now=now)
+    if failure and (rest := failure.verdict.retry_after):
+        relay.pacing.rest(rest, now)
+        if rest > WORTH_WAITING:  # so that people are told, and a fallback takes over
+            relay.holds.hold_all(failure, rest, now)
     if this.inquiry and not this.inquiry.passed:
         relay.controls.put_last(this.inquiry.refused_controls)
 

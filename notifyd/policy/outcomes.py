@@ -28,7 +28,7 @@ class Failure(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Transaction:
-    """What a sender saw in one SMTP transaction."""
+    """What a sender saw in one transaction: SMTP's, or a request to an API."""
 
     at: datetime
     stamp: Stamp

@@ -8,8 +8,6 @@ SOON = 0.25
 FIRST_PAUSE = 1
 
 _CROWDED_FOR = 15
-# A limit may have room sooner than expected, if a send that is under way fails.
-_LONGEST_WAIT_FOR_ROOM = 10
 
 
 class Pacing:
@@ -51,8 +49,8 @@ class Pacing:
         if self._rate:
             self._paid_until += recipients / self._rate
 
-    def limit_reached(self, wait: float, now: float) -> None:
-        self.full_until = now + min(wait, _LONGEST_WAIT_FOR_ROOM)
+    def rest(self, wait: float, now: float) -> None:
+        self.full_until = max(self.full_until, now + wait)
 
     def crowded(self, connections: int, now: float) -> None:
         """The relay may allow fewer connections than are set."""

@@ -19,7 +19,7 @@ from notifyd.policy.ready import ReadyRows
 MOST_HUGE_MAILS = 4
 """Under way at once, which bounds the memory however many connections there are."""
 
-_WORTH_WAITING = 5
+WORTH_WAITING = 5
 
 
 @dataclass(slots=True, eq=False)
@@ -140,7 +140,7 @@ class Relay:
 
     def is_worth_waiting_for(self, now: float) -> bool:
         """Whether due rows would go soon, although none is claimed at this moment."""
-        if self.outage or self.pacing.full_until - now > _WORTH_WAITING:
+        if self.outage or self.pacing.full_until - now > WORTH_WAITING:
             return False
         return self.may_have_due_rows or not self.pacing.starts_soon(now)
 

@@ -1,1 +1,30 @@
-"""The ways to reach a relay."""
+"""The ways to send. `interface.py` says what each offers, and this picks a relay's."""
+
+from collections.abc import Callable
+
+from notifyd.config.relays import RelaySettings
+from notifyd.store.database import Database
+from notifyd.transports.interface import Transport
+from notifyd.transports.smtp.dialer import Dialer
+from notifyd.transports.smtp.transport import BeginInquiry, NextMails, SmtpTransport
+
+
+def transports_of(relay: RelaySettings, database: Database) -> Callable[[NextMails, BeginInquiry], Transport]:
+    """Makes one for each connection. They share their credentials."""
+    if relay.api:
+        return _by_https(relay)
+    dialer = Dialer(relay, database)
+    return lambda followers, begin_inquiry: SmtpTransport(dialer, followers, begin_inquiry)
+
+
+def check_relay(relay: RelaySettings, database: Database) -> str:
+    """Raises RelayUnavailable."""
+    return (_by_https(relay)() if relay.api else Dialer(relay, database)).check()
+
+
+def _by_https(relay: RelaySettings) -> Callable[..., Transport]:
+    from notifyd.transports.https.api import api_of
+    from notifyd.transports.https.transport import HttpsTransport
+
+    api = api_of(relay)
+    return lambda *_: HttpsTransport(api, relay)

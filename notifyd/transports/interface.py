@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from notifyd.policy.controls import Inquiry
-from notifyd.policy.replies import Verdicts
+from notifyd.policy.replies import Meaning, Verdict, Verdicts
 
 MAX_RECIPIENTS = 50  # a transaction's: Amazon SES takes no more, and refuses the whole mail over it
 
@@ -27,6 +27,15 @@ class Envelope:
             return set()
         head_is_ascii = self.data[: self.data.find(b"\r\n\r\n")].isascii()
         return {"8BITMIME"} if head_is_ascii else {"8BITMIME", "SMTPUTF8"}
+
+    def beyond_ascii(self, who: str) -> Verdicts:
+        """The recipients who can't be sent to by `who`, which takes only ASCII addresses."""
+        return {
+            recipient: Verdict(Meaning.UNFIT, f"{address} needs SMTPUTF8, which {who} doesn't offer")
+            for recipient in self.recipients
+            for address in (recipient, self.return_path)
+            if not address.isascii()
+        }
 
 
 class Answer(NamedTuple):

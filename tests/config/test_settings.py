@@ -123,6 +123,13 @@ def test_an_escaped_password(load):
         (MINIMAL + "client_certificate_file = 'absent'", "can't read client_certificate_file"),
         (MINIMAL.replace("[smtp]", "max_size = '1,000'\n[smtp]"), "mail.max_size: must be a size"),
         (MINIMAL.replace("[smtp]", "max_size = '1GB'\n[smtp]"), "mail.max_size: must be less than or equal to"),
+        (MINIMAL + "api = 'ses'\nregion = 'eu-west-1'", 'smtp: host can\'t be used with api = "ses"'),
+        (MINIMAL + "api_key = 'k'", "smtp: api_key can't be used with SMTP"),
+        (MINIMAL + "[routes.b]\napi = 'mailgun'", 'routes.b: api = "mailgun" needs domain and api_key'),
+        (
+            MINIMAL + "[routes.b]\napi = 'ses'\nregion = 'eu-west-1'\nurl = 'http://a.example'",
+            "must be an https:// URL",
+        ),
         (MINIMAL + "[metrics]\nlisten = 9477", "metrics.listen: must be a host and port"),
         (MINIMAL.replace("smtp.example.com", "smtp.example.com:587"), "smtp.host: must be a host name alone"),
         (MINIMAL.replace("shop@", ""), "mail.sender: 'example.com' is not an address"),

@@ -28,10 +28,9 @@ class HeldUpSender:
             queue.insert([f"user{n}@example.com"], 0)
         [want] = self.call(Dispatcher.tick)
         self.call(Dispatcher.claimed, want, queue.claim(want._replace(limit=3), 0))
-        slot, self.current = self.dispatcher.actions[0]
+        slot, _ = self.dispatcher.actions[0]
         self.followers = followers.Followers(slot, self, self)
-        self.followers.reply_came(after=0.01)
-        self.followers.choose(self.current)
+        self.followers.take()
         self.followers.build_ahead()
         assert self.built == [1, 2]
 
@@ -57,7 +56,7 @@ def sender(monkeypatch):
 
 def test_the_mail_that_was_built_ahead_follows_without_being_built_again(sender):
     sender.followers.pop()
-    sender.followers.choose(sender.current)
+    sender.followers.take()
     assert (sender.followers.pop().claimed.row.id, sender.built) == (2, [])
 
 
@@ -70,14 +69,14 @@ def test_it_goes_back_to_the_queue_if_its_sender_is_held_up(sender):
 def test_a_block_meanwhile_is_obeyed(sender):
     sender.now, sender.prepare = 0.5, lambda _: Refuse("suppressed", "is blocked")
     sender.followers.pop()
-    sender.followers.choose(sender.current)
+    sender.followers.take()
     assert (sender.followers.pop(), sender.dispatcher.actions[-1].outcome.reason) == (None, "is blocked")
 
 
 def test_a_pause_meanwhile_is_obeyed(sender):
     sender.call(Dispatcher.pauses_read, ["default"])
     sender.followers.pop()
-    sender.followers.choose(sender.current)
+    sender.followers.take()
     assert (sender.followers.pop(), sender.given_back()) == (None, [2])
 
 

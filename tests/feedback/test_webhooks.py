@@ -153,11 +153,10 @@ def test_a_large_batch_through_nginx_and_what_support_then_sees(site, relay, aut
     assert site.run_once()
 
 
-def test_ses_through_motos_sns(site, relay, monkeypatch):
+def test_ses_through_motos_sns(site, relay):
     import boto3
     from moto import mock_aws
 
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     port, message = free_port(), sent_through(site, relay, "ses")
     site.configure(webhooks={"listen": f"127.0.0.1:{port}", "password": "secret"})
     web = start_web(site)

@@ -8,6 +8,7 @@ from notifyd.config.settings import CommonSettings, Settings
 for name in (
     *("cli", "daemon.main", "daemon.endpoint", "admin.search", "admin.exporting", "admin.erasing.eraser", "web.main"),
     *("web.pages", "store.migrations", "templates.rendering", "digests.merger", "feedback.mailbox"),
+    *("transports.https.transport", "transports.https.ses"),
 ):
     importlib.import_module(f"notifyd.{name}")
 importlib.import_module("sqlalchemy.dialects.postgresql.psycopg")

@@ -134,14 +134,7 @@ class Session:
         if 0 < self._max_size < len(envelope.data):
             reason = f"too large: {len(envelope.data):,} bytes, and the relay's SIZE limit is {self._max_size:,}"
             return dict.fromkeys(envelope.recipients, Verdict(Meaning.UNFIT, reason))
-        if "SMTPUTF8" in self.extensions:
-            return {}
-        return {
-            recipient: Verdict(Meaning.UNFIT, f"{address} needs SMTPUTF8, which the relay doesn't offer")
-            for recipient in envelope.recipients
-            for address in (recipient, envelope.return_path)
-            if not address.isascii()
-        }
+        return {} if "SMTPUTF8" in self.extensions else envelope.beyond_ascii("the relay")
 
     def _commands(self, envelope: Envelope, recipients: list[str]) -> list[bytes]:
         mail = f"MAIL FROM:<{envelope.return_path}>"

@@ -20,6 +20,8 @@ _LATE_REPLY = 1
 # Giving a follower back costs the connection. So after a late reply, none is taken for this long.
 _NONE_AFTER_A_LATE_REPLY = 60
 
+BeginInquiry = Callable[[Verdicts], Inquiry | None]
+
 
 class NextMails(Protocol):
     def take(self) -> Envelope | None:
@@ -33,7 +35,7 @@ class NextMails(Protocol):
 
 
 class SmtpTransport:
-    def __init__(self, dialer: Dialer, followers: NextMails, begin_inquiry: Callable[[Verdicts], Inquiry | None]):
+    def __init__(self, dialer: Dialer, followers: NextMails, begin_inquiry: BeginInquiry) -> None:
         self._dialer = dialer
         self._followers = followers
         self._begin_inquiry = begin_inquiry

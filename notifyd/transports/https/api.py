@@ -1,0 +1,50 @@
+"""What a provider's file supplies: two requests, and how to read their answers."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from notifyd.config.relays import RelaySettings
+from notifyd.transports.interface import Envelope
+
+
+class Request(NamedTuple):
+    method: str
+    url: str
+    headers: dict[str, str]
+    body: bytes
+    secrets: tuple[str | None, ...]
+    """To be taken out of the answer, which may quote them."""
+
+
+class Response(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    fields: dict[str, Any]
+    """The JSON body. Any other body is its "message"."""
+
+
+class Api(Protocol):
+    """Making a request may raise RelayUnavailable."""
+
+    url: str
+    takes_utf8_addresses: bool
+    account_errors: tuple[str, ...]
+    """How the words begin of a 400 that is about the account, and not about the mail."""
+
+    def sending(self, envelope: Envelope) -> Request: ...
+
+    def checking(self) -> Request:
+        """Tests the credentials, and can send nothing."""
+
+    def mail_id(self, response: Response) -> object: ...
+
+    def words(self, response: Response) -> str: ...
+
+    def checked(self, response: Response) -> str | None:
+        """What the check has shown. None if it failed."""
+
+
+def api_of(settings: RelaySettings) -> Api:
+    api: Api = importlib.import_module(f"notifyd.transports.https.{settings.api}").Api(settings)
+    return api
