@@ -194,6 +194,7 @@ class Session:
         # A pipelined DATA may get its 354 although every recipient was refused.
         self._in_data = self._pipelining and self._wire.read().code == 354
         if not self._in_data:
+            self._refusals += self._pipelining  # the relay counts that refusal of DATA too
             self._wire.write(_RESET)
         if self._in_data or not self._wire.read().ok:
             self.close()
