@@ -13,6 +13,7 @@ SECTIONS = {
         *(scale.commands, scale.memory, scale.signing, scale.start_up, scale.idle, scale.two_daemons),
         *(holds.holds, receipts.webhooks, operations.routes, operations.repairs, operations.upgrade),
         *(notifications.client, notifications.digests, notifications.suppressions, notifications.pages),
+        notifications.address_index,
     )
 }
 

@@ -3,6 +3,7 @@
 import time
 import urllib.request
 from base64 import b64encode
+from statistics import median
 
 from sqlalchemy import NullPool, create_engine
 
@@ -66,9 +67,27 @@ def suppressions(postgres: ThrowawayPostgres) -> Results:
     yield "rate of mail that is checked against 1,000,000 suppressions", share
 
 
+def address_index(postgres: ThrowawayPostgres) -> Results:
+    inserts, seconds = 5000, []
+    with Sink() as one, Sink() as two, Notifyd(postgres, one) as indexed, Notifyd(postgres, two) as plain:
+        plain.database.execute("DROP INDEX notifyd.queue_addressees")
+        for notifyd in (indexed, plain) * 5:
+            began = time.monotonic()
+            for _ in range(inserts):
+                notifyd.insert(1)
+            seconds.append(time.monotonic() - began)
+    with_it, without = (1000 * median(seconds[first::2]) / inserts for first in (0, 1))
+    yield (
+        "one INSERT and its commit, with and without the queue's index of addresses",
+        f"{with_it:.2f} and {without:.2f} ms",
+    )
+
+
 def pages(postgres: ThrowawayPostgres) -> Results:
     with Sink() as sink, Notifyd(postgres, sink) as notifyd:
         notifyd.insert(MILLION, table="audit", id="n + 1", **SENT, **SEARCHABLE)
+        notifyd.database.execute(f"SELECT setval(pg_get_serial_sequence('notifyd.queue', 'id'), {MILLION})")
+        notifyd.insert(MILLION, send_after="now() + interval '1 day'")
         notifyd.database.execute(_SUPPRESSIONS)
         notifyd.database.execute("VACUUM ANALYZE")
         notifyd.settle()
@@ -83,5 +102,5 @@ def pages(postgres: ThrowawayPostgres) -> Results:
             for path in _PAGES:
                 began = time.monotonic()
                 note = ", cut short" if b"cut short" in opener.open(f"http://{address}/{path}").read() else ""
-                yield f"page /{path}, 1,000,000 rows", f"{time.monotonic() - began:.2f} s{note}"
-        yield "`erase`, 1,000,000 audit rows", f"{notifyd.command('erase', 'user7@example.com'):.1f} s"
+                yield f"page /{path}, 1,000,000 rows in each table", f"{time.monotonic() - began:.2f} s{note}"
+        yield "`erase`, 1,000,000 rows in each table", f"{notifyd.command('erase', 'user7@example.com'):.1f} s"

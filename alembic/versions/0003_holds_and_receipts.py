@@ -221,11 +221,33 @@ BEGIN
 END $$;
 """
 
+SUBSCRIPTIONS = rf"""
+-- For the unsubscribe page. The reason "this" is an opt-out of exactly that category, which the page can undo.
+CREATE OR REPLACE FUNCTION notifyd.subscription(mail bigint, spellings text[], what text)
+RETURNS TABLE (sender text, raw_from bytea, reasons text[]) STABLE {DEFINER} AS $$
+DECLARE
+    caller name := coalesce(nullif(current_setting('role'), 'none'), session_user);
+BEGIN
+    -- So that the GRANTs written for revision 0002 are still enough.
+    IF NOT has_function_privilege(caller, 'notifyd.set_subscribed'::regproc, 'EXECUTE') THEN
+        RAISE insufficient_privilege USING MESSAGE = 'permission denied for function set_subscribed';
+    END IF;
+    RETURN QUERY SELECT left(sent.sender, 1000), decode(substring(
+        encode(substring(sent.raw FOR 20000), 'escape') FROM '(?in)^from[:].*(?:\n[ \t].*)*'
+    ), 'escape'), ARRAY(
+        SELECT CASE WHEN reason = 'unsubscribed' AND btrim(category) <> '' THEN 'this' ELSE reason END
+        FROM notifyd.suppressions
+        WHERE notifyd.bare_address(address) = ANY(ARRAY(SELECT notifyd.bare_address(unnest(spellings))))
+            AND (reason <> 'unsubscribed' OR coalesce(lower(btrim(category)), '') IN ('', lower(what)))
+    ) FROM (SELECT) AS one LEFT JOIN notifyd.messages AS sent ON sent.id = mail;
+END $$;
+"""
+
 # The new table is for whoever may write the daemons' notes. The new function takes the place of the old one.
 OLD_RECORD = "notifyd.record_feedback(text, text[], text, text, boolean, text, text)"
 NEW_RECORD = "notifyd.record_feedback(text, text[], text, text, boolean, text, text, boolean)"
 GRANTS = f"""
-GRANT EXECUTE ON FUNCTION notifyd.reply_words TO PUBLIC;
+GRANT EXECUTE ON FUNCTION notifyd.reply_words, notifyd.subscription TO PUBLIC;
 REVOKE ALL ON FUNCTION {NEW_RECORD} FROM PUBLIC;
 DO $$
 DECLARE
@@ -242,6 +264,7 @@ BEGIN
     LOOP
         EXECUTE 'GRANT EXECUTE ON FUNCTION {NEW_RECORD} TO ' || who::text;
     END LOOP;
+    EXECUTE 'ALTER FUNCTION notifyd.subscription OWNER TO ' || owner::text;
     EXECUTE 'ALTER TABLE notifyd.receipts OWNER TO ' || owner::text;
     EXECUTE 'ALTER FUNCTION notifyd.reply_words OWNER TO ' || owner::text;
     EXECUTE 'ALTER FUNCTION {NEW_RECORD} OWNER TO ' || owner::text;
@@ -250,8 +273,10 @@ DROP FUNCTION IF EXISTS {OLD_RECORD};
 """
 
 # Each look-up reads a GIN index's pending list, so that is kept short.
-BY_REPLY = "USING gin (notifyd.reply_words(attempts)) WITH (gin_pending_list_limit = 256) WHERE attempts <> '[]'"
+SHORT_LIST = "WITH (gin_pending_list_limit = 256)"
+BY_REPLY = f"USING gin (notifyd.reply_words(attempts)) {SHORT_LIST} WHERE attempts <> '[]'"
 INDEXES = {
+    "queue_addressees": f"ON notifyd.queue USING gin (notifyd.addressees(recipient, cc, bcc)) {SHORT_LIST}",
     "queue_message_id": "ON notifyd.queue (hashtextextended(message_id, 0)) WHERE message_id IS NOT NULL",
     **{f"{table}_tag": f"ON notifyd.{table} (tag) WHERE tag IS NOT NULL" for table in ("queue", "audit")},
     **{f"{table}_reply_words": f"ON notifyd.{table} {BY_REPLY}" for table in ("queue", "audit")},
@@ -266,7 +291,7 @@ UNFINISHED_INDEXES = """
 
 def upgrade() -> None:
     op.execute(lock_politely("notifyd.messages, notifyd.outages, notifyd.feedback", "ACCESS EXCLUSIVE"))
-    for statements in (TABLES, READING, WRITE_STATES, STOP_OLDER_DAEMONS, FEEDBACK, GRANTS):
+    for statements in (TABLES, READING, WRITE_STATES, STOP_OLDER_DAEMONS, FEEDBACK, SUBSCRIPTIONS, GRANTS):
         op.execute(statements)
     # CONCURRENTLY waits for every older transaction in the database, which a new site need not do.
     if context.is_offline_mode() or op.get_bind().scalar(text(TABLES_ARE_SMALL)):
@@ -290,7 +315,7 @@ def downgrade() -> None:
     """Only on the way to 0001 or to an empty schema: it restores neither the view nor the functions of 0002."""
     op.execute(f"""
         DROP INDEX {", ".join(f"notifyd.{name}" for name in INDEXES)};
-        DROP FUNCTION notifyd.reply_words;
+        DROP FUNCTION notifyd.reply_words, notifyd.subscription;
         DROP TABLE notifyd.receipts;
         DROP VIEW notifyd.messages;
         CREATE VIEW notifyd.messages AS SELECT;

@@ -52,7 +52,7 @@ def _load(database: Database, settings: CommonSettings, row_id: int) -> tuple[Re
     if row["merged_into"] not in (None, row_id) and not (row := stored_rows.content(database, row["merged_into"])):
         raise NoMail(f"mail {row_id} was merged into a digest, which has been deleted")
     if row["is_purged"]:
-        raise NoMail(f"the content of mail {row['id']} was removed, by janitor.body_retention or by erase")
+        raise NoMail(f"the content of mail {row['id']} has been removed, since it is old or a person was erased")
     route = settings.all_routes.get(row["route"])
     relays = [each for each in settings.relays if each.name == row["relay"]] or (route.relays if route else [])
     content = Content(**{name: row[name] for name in Content._fields})

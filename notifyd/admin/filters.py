@@ -1,17 +1,24 @@
 """The filter that selects rows. The commands and the pages share it, and search.py turns it into SQL."""
 
+import itertools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime, time, timedelta
 from typing import Any
 
 from notifyd.config.values import parse_duration
+from notifyd.model.addresses import whole_address
 from notifyd.model.rows import Status
 from notifyd.store.suppressions import KINDS
 
-Moment = timedelta | datetime
-"""A duration before now, or a time. A time with no zone is in the database's zone, as the displayed times are."""
+MOST_TERMS = 10
+
+_DAYS = ["yesterday", "today", "tomorrow"]
+_TERM = re.compile(r"""([\w.-]+) *= *(?:["“„](.*?)["”“]|(\S+))|["“„](.+?)["”“]|(\S+)""")
+
+Moment = timedelta | datetime | str
+"""A duration before now, a time, or one of _DAYS. With no zone, it is in the database's, as the displayed times are."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,8 +40,13 @@ class Filter:
     metadata: tuple[tuple[str, str], ...] = ()
     feedback: str | None = None
     """A kind of report that came back."""
-    text: str | None = None
-    """From a search box: an address or a part of one, a Message-ID, a key, or words of a subject."""
+    terms: tuple[str, ...] = ()
+    """From a search box. Each is an address or a part of one, a Message-ID, a key, or a part of the subject."""
+    reported_within: timedelta | None = None
+    """Narrows `feedback`."""
+    due_for: timedelta | None = None
+    fails_like: int | None = None
+    """The id of a row whose last error has the same cause."""
     id_or_key: str | None = None
     ids: range | None = None
 
@@ -58,24 +70,40 @@ def parse_filter(
     return Filter(since=start, until=end, metadata=tuple(map(_pair, metadata)), feedback=feedback, **others)
 
 
+def with_search_box(wanted: Filter, text: str, *, finds_metadata: bool) -> Filter:
+    """Adds words, "quoted phrases", and KEY=VALUE."""
+    if whole_address(text):
+        return replace(wanted, terms=(text,))
+    terms, pairs = [], []
+    for found in itertools.islice(_TERM.finditer(text), MOST_TERMS):
+        if found[1] and finds_metadata:
+            pairs.append((found[1], found[3] or found[2]))
+        else:
+            terms.append(found[4] or found[0].strip(",;") or found[0])
+    return replace(wanted, terms=tuple(terms), metadata=(*wanted.metadata, *pairs))
+
+
 def _moment(name: str, text: str | None, *, days_later: int = 0) -> Moment | None:
     """`days_later` is added to a date that has no time."""
     if text is None:
         return None
     text = text.strip()
     try:
+        if text.lower() in _DAYS[:2]:
+            return _DAYS[_DAYS.index(text.lower()) + days_later]
         if not re.match(r"\d{4}-", text):
-            return timedelta(seconds=parse_duration(text))
+            short = re.sub(r"(?i)(?<=[\d ][smhd])(ec|econd|in|inute|our|ay)s?$", "", text.removesuffix(" ago"))
+            return timedelta(seconds=parse_duration(short))
         if len(text) == len("2026-12-24"):
             return datetime.combine(date.fromisoformat(text) + timedelta(days=days_later), time())
         return datetime.fromisoformat(re.sub(r"(?i) ?(UTC|Z)$", "Z", text))
     except (ValueError, OverflowError):
-        expected = "must be a duration such as 2h, a date such as 2026-12-24, or a time such as '2026-12-24 14:30'"
+        expected = "must be today, yesterday, a duration such as 2h, or a time such as 2026-12-24 or '2026-12-24 14:30'"
         raise BadField(name, expected) from None
 
 
 def _pair(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
+    key, equals, value = text.replace(" = ", "=", 1).partition("=")
     if not (key and equals):
         raise BadField("metadata", "must be KEY=VALUE, such as order=48213")
     return key, value

@@ -30,14 +30,14 @@ _MAKE_DUE = f"""
 _DIGESTS = "SELECT id, merged_into FROM notifyd.messages WHERE id = ANY(%(ids)s::bigint[])"
 _OBSTACLES = by_index(f"""
     SELECT * FROM (
-        SELECT id, purged_at IS NOT NULL AS purged,
+        SELECT id, purged_at IS NOT NULL AS purged, %(keep_expiry)s AND expires_at <= now() AS has_expired,
             (SELECT min(id + 0) FROM notifyd.messages WHERE retry_of = old.id) AS retried_as,
             CASE WHEN idempotency_key IS NOT NULL THEN (
                 SELECT min(id + 0) FROM notifyd.messages
                 WHERE idempotency_key = old.idempotency_key AND id > old.id AND (archived_at IS NULL OR {MAY_HAVE_GONE})
             ) END AS key_used_by
         FROM notifyd.messages AS old WHERE id = ANY(%(ids)s::bigint[]) OFFSET 0
-    ) AS found WHERE purged OR retried_as IS NOT NULL OR key_used_by IS NOT NULL
+    ) AS found WHERE purged OR has_expired OR retried_as IS NOT NULL OR key_used_by IS NOT NULL
 """)
 
 # If two commands copy a row at the same time, the unique index on retry_of lets only one succeed.
@@ -49,6 +49,7 @@ _COPY = by_index(f"""
     )
     FROM notifyd.audit AS old
     WHERE id = ANY(%(ids)s::bigint[]) AND purged_at IS NULL
+        AND (%(keep_expiry)s AND expires_at <= now()) IS NOT TRUE
         AND NOT EXISTS (SELECT FROM notifyd.messages WHERE retry_of = old.id OFFSET 0)
     ORDER BY id
     ON CONFLICT DO NOTHING
@@ -70,11 +71,13 @@ def digests_of(database: Database, ids: list[int]) -> dict[int, int]:
     return {row["id"]: row["merged_into"] for row in database.execute(_DIGESTS, {"ids": ids}, slow=True)} if ids else {}
 
 
-def obstacles_to_copying(database: Database, ids: list[int]) -> dict[int, str]:
+def obstacles_to_copying(database: Database, ids: list[int], *, keep_expiry: bool) -> dict[int, str]:
     obstacles = {}
-    for found in database.execute(_OBSTACLES, {"ids": ids}, slow=True) if ids else []:
+    for found in database.execute(_OBSTACLES, {"ids": ids, "keep_expiry": keep_expiry}, slow=True) if ids else []:
         if found["retried_as"]:
             obstacles[found["id"]] = f"already retried as row {found['retried_as']}"
+        elif found["has_expired"]:
+            obstacles[found["id"]] = "its own expires_at has passed"
         elif found["purged"]:
             obstacles[found["id"]] = "its body was purged (janitor.body_retention), so there is nothing to send"
         else:
@@ -82,6 +85,7 @@ def obstacles_to_copying(database: Database, ids: list[int]) -> dict[int, str]:
     return obstacles
 
 
-def copy(database: Database, ids: list[int]) -> dict[int, int]:
+def copy(database: Database, ids: list[int], *, keep_expiry: bool) -> dict[int, int]:
     """Queue archived rows again for the recipients who didn't get them. Maps each old id to the new one."""
-    return {row["retry_of"]: row["id"] for row in database.execute(_COPY, {"ids": ids}, slow=True)} if ids else {}
+    values = {"ids": ids, "keep_expiry": keep_expiry}
+    return {row["retry_of"]: row["id"] for row in database.execute(_COPY, values, slow=True)} if ids else {}

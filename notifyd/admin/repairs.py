@@ -25,10 +25,11 @@ class Result(NamedTuple):
 
 
 class Repairs:
-    def __init__(self, database: Database, *, max_age: float, dry_run: bool) -> None:
+    def __init__(self, database: Database, *, max_age: float, dry_run: bool = False, keep_expiry: bool = False) -> None:
         self._database = database
         self._max_age = max_age
         self._dry_run = dry_run
+        self._keep_expiry = keep_expiry
 
     def retry(self, ids: list[int]) -> list[Result]:
         results: dict[int, Result] = {}
@@ -55,6 +56,10 @@ class Repairs:
             time.sleep(0.05)
         return [results.get(row_id) or Result(row_id, "refused", BUSY) for row_id in ids]
 
+    def make_due(self, row_id: int) -> bool:
+        """Unlike `retry`, this never copies a row that has finished meanwhile."""
+        return bool(statements.make_due(self._database, [row_id], max_age=self._max_age))
+
     def _prepare_retry(self, ids: list[int], results: dict[int, Result]) -> list[int]:
         """Returns the rows to copy, which are now archived. The others get their entry in `results`."""
         due = set() if self._dry_run else statements.make_due(self._database, ids, max_age=self._max_age)
@@ -62,7 +67,7 @@ class Repairs:
         others = [row_id for row_id in ids if row_id not in due]
         stored = self._read(others)
         rows = {row.id: row if row.archived else concluded(row) for row in stored.values()}
-        obstacles = statements.obstacles_to_copying(self._database, others)
+        obstacles = statements.obstacles_to_copying(self._database, others, keep_expiry=self._keep_expiry)
         obstacles |= self._merged(rows, "retry")
         finished = []
         for row_id in others:
@@ -98,10 +103,10 @@ class Repairs:
         return Result(row_id, "queued", f"is {row.status}, and would be queued again") if self._dry_run else None
 
     def _copy(self, ids: list[int]) -> Iterator[Result]:
-        copies = statements.copy(self._database, ids)
+        copies = statements.copy(self._database, ids, keep_expiry=self._keep_expiry)
         yield from (Result(old, "queued", f"queued again as row {new}", new) for old, new in copies.items())
         missed = [row_id for row_id in ids if row_id not in copies]
-        obstacles = statements.obstacles_to_copying(self._database, missed)
+        obstacles = statements.obstacles_to_copying(self._database, missed, keep_expiry=self._keep_expiry)
         yield from (Result(row_id, "refused", obstacles.get(row_id, BUSY)) for row_id in missed)
 
     def _read(self, ids: list[int]) -> dict[int, Row]:
@@ -143,7 +148,7 @@ def _why_not_to_retry(row: Row) -> str | None:
     if row.claim:
         return "it is being sent right now"
     if row.status is Status.DONE:
-        return "it is done: every recipient got it"
+        return "it is done: the relay accepted it for every recipient. `resend` sends it again"
     if row.status is Status.DUPLICATE:
         return f"it is a duplicate: {row.last_error}"
     return None

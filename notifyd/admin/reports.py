@@ -15,9 +15,12 @@ Report = dict[str, Any]
 QUEUE_STATES = ("due", "waiting", "in_flight", "paused")
 MAX_ROUTES_SHOWN = 100
 """A row may name any route, so a bug in an application could make very many."""
+CAUSE = r"regexp_replace(last_error, '[^\s<]+@[^\s>:]+|://\S+|\m(?=[\w-]*\d)[\w-]{6,}', '…', 'g')"
+"""A row's last error without its addresses, links and ids, so that one cause makes one line."""
 
 _LAST_DAY = "finished_at > now() - interval '1 day'"
 _FAILED = "last_error IS NOT NULL AND status NOT IN ('suppressed', 'merged')"
+_AN_EXAMPLE = r"regexp_replace(min(last_error), '[^\s<]+@[^\s>:]+', '…', 'g')"
 
 # A paused route's rows are neither due nor late. After a pause, their delay counts from its end.
 _QUEUE_FIGURES = f"""
@@ -36,7 +39,8 @@ _QUEUE_FIGURES = f"""
     SELECT name, waiting, in_flight,
         CASE WHEN is_paused THEN 0 ELSE due END AS due, CASE WHEN is_paused THEN due ELSE 0 END AS paused,
         CASE WHEN oldest IS NOT NULL AND is_paused IS NOT TRUE
-            THEN extract(epoch FROM now() - GREATEST(oldest, resumed_at))::float END AS oldest_due_age_s
+            THEN extract(epoch FROM now() - GREATEST(oldest, resumed_at))::float END AS oldest_due_age_s,
+        CASE WHEN is_paused THEN extract(epoch FROM now() - oldest)::float END AS oldest_paused_age_s
     FROM by_route, LATERAL (
         SELECT bool_or(resumed_at IS NULL) AS is_paused, max(resumed_at) AS resumed_at
         FROM notifyd.pauses WHERE route IN (name, '{EVERY_ROUTE}')
@@ -53,14 +57,20 @@ _OUTCOMES = f"""
         SELECT status FROM notifyd.queue WHERE status <> 'incomplete' AND ({_LAST_DAY}) IS NOT FALSE
     ) AS finished GROUP BY status ORDER BY status
 """
-# Without the addresses, so that one cause makes one line.
-_ERRORS = rf"""
-    SELECT regexp_replace(last_error, '[^\s<]+@[^\s>:]+', '…', 'g') AS error, count(*) FROM (
+_ERRORS = f"""
+    SELECT {_AN_EXAMPLE} AS error, count(*) FROM (
         (SELECT last_error FROM notifyd.audit WHERE status <> 'done' AND {_LAST_DAY} AND {_FAILED}
          ORDER BY id DESC LIMIT 10000)
         UNION ALL
         (SELECT last_error FROM notifyd.queue WHERE {_FAILED} AND ({_LAST_DAY}) IS NOT FALSE LIMIT 10000)
-    ) AS failed GROUP BY 1 ORDER BY 2 DESC, 1 LIMIT 5
+    ) AS failed GROUP BY {CAUSE} ORDER BY 2 DESC, 1 LIMIT 5
+"""
+# A failure with no attempt is notifyd's own, as with a template, and won't pass by itself.
+_STILL_FAILING = f"""
+    SELECT {_AN_EXAMPLE} AS error, count(*), min(id) AS id FROM (
+        SELECT id, last_error, attempts = '[]' AS is_own FROM notifyd.queue
+        WHERE status = 'incomplete' AND last_error IS NOT NULL AND tries_spent > 0 LIMIT 10000
+    ) AS failed GROUP BY {CAUSE} HAVING count(*) >= {FAILURES_FOR_A_HOLD} OR bool_or(is_own) ORDER BY 2 DESC, 1 LIMIT 5
 """
 _OUTCOMES_BY_HOUR = f"""
     WITH counted AS (
@@ -127,6 +137,10 @@ def last_day(database: Database) -> Report:
 
 def commonest_errors(database: Database) -> list[Report]:
     return database.execute(_ERRORS, slow=True)
+
+
+def still_failing(database: Database) -> list[Report]:
+    return database.execute(_STILL_FAILING, slow=True)
 
 
 def outcomes_by_hour(database: Database) -> list[Report]:

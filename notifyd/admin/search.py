@@ -13,8 +13,9 @@ from sqlalchemy.dialects.postgresql import JSONB, array
 from sqlalchemy.dialects.postgresql.psycopg import dialect
 
 from notifyd.admin.filters import Filter, Moment
-from notifyd.admin.reports import Report
-from notifyd.admin.stored_rows import with_json_parsed
+from notifyd.admin.reports import CAUSE, Report
+from notifyd.admin.stored_rows import RAW_HEAD, with_json_parsed, with_raw_subject
+from notifyd.mail.reading import HEAD_BYTES
 from notifyd.model.addresses import spellings, whole_address
 from notifyd.model.rows import Status
 from notifyd.store.database import Database, Found
@@ -22,7 +23,9 @@ from notifyd.store.fragments import ROUTE
 from notifyd.store.models import SCHEMA, Audit, Feedback, Queue
 
 _RECENT_ROWS = 5000
-_MOST_WORDS = 10
+# A raw mail's subject is stored by its first try. Until then, and for older mail, the header is searched as it stands.
+_RAW_SUBJECT = f"substring(encode(substring(raw FOR {HEAD_BYTES}), 'escape') FROM '(?in)^subject:(.*)')"
+_SUBJECT: ColumnElement[str] = sa.literal_column(f"coalesce(nullif(subject, ''), {_RAW_SUBJECT})")
 _JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9]\d{0,99})(\.\d{1,99})?", re.ASCII)
 
 _QUEUE = Queue.__table__
@@ -39,13 +42,13 @@ def newest(database: Database, wanted: Filter, limit: int) -> list[Report]:
         ids = select(rows.c.id).where(condition).order_by(rows.c.id.desc()).limit(limit).correlate(None)
         texts = [func.substr(_MESSAGES.c[name], 1, 1000).label(name) for name in _CUT_SHORT]
         texts += [_MESSAGES.c.idempotency_key.label("idempotency_key")]
-        texts += [cast(_MESSAGES.c.metadata, Text).label("metadata")]
+        texts += [cast(_MESSAGES.c.metadata, Text).label("metadata"), sa.literal_column(RAW_HEAD).label("raw_head")]
         was_settled = _MESSAGES.c.attempts.contains(sa.literal_column("""'[{"outcome": "settled"}]'::jsonb"""))
         texts += [was_settled.label("doubt_settled")]
         is_chosen = _MESSAGES.c.id == sa.any_(func.array(ids.scalar_subquery()))
         found = select(*_MESSAGES.c[_BRIEF], *texts).where(is_chosen).subquery()
         as_json = select(func.to_json(found.table_valued()).label("brief")).order_by(found.c.id.desc())
-        return [with_json_parsed(row["brief"], "metadata") for row in _run(database, as_json)]
+        return [with_raw_subject(with_json_parsed(row["brief"], "metadata")) for row in _run(database, as_json)]
 
     if not is_indexed(wanted):
         return among(_MESSAGES, _where(_MESSAGES, wanted))
@@ -60,8 +63,8 @@ def newest(database: Database, wanted: Filter, limit: int) -> list[Report]:
 
 
 def is_indexed(wanted: Filter) -> bool:
-    by_address = whole_address(wanted.recipient) or whole_address(wanted.text)
-    return bool(by_address or wanted.id_or_key or wanted.key or wanted.message_id or wanted.metadata)
+    by_name = wanted.id_or_key or wanted.key or wanted.message_id or wanted.metadata
+    return bool(by_name or wanted.reported_within or any(map(whole_address, [wanted.recipient, *wanted.terms])))
 
 
 def matching(database: Database, wanted: Filter, *, scheduled: bool) -> list[int]:
@@ -102,8 +105,12 @@ def _conditions(rows: FromClause, wanted: Filter) -> Iterator[ColumnElement[bool
         yield row.id.between(wanted.ids.start, wanted.ids.stop - 1)
     if wanted.recipient:
         yield _is_for(rows, wanted.recipient)
-    if wanted.text:
-        yield _matches(rows, wanted.text)
+    yield from (_matches(rows, term) for term in wanted.terms)
+    if wanted.due_for is not None:
+        yield row.id.in_(select(Queue.id).where(Queue.due_at <= _time(wanted.due_for)).correlate(None))
+    if wanted.fails_like is not None:
+        cause = sa.literal_column(CAUSE)
+        yield cause == select(cause).where(Queue.id == wanted.fails_like).correlate(None).scalar_subquery()
     if text := wanted.id_or_key:
         ids = [int(digits[1])] if (digits := re.fullmatch(r"#?([0-9]{1,18})", text)) else []
         yield or_(row.idempotency_key == text, _has_message_id(row.message_id, text), *(row.id == each for each in ids))
@@ -118,9 +125,10 @@ def _conditions(rows: FromClause, wanted: Filter) -> Iterator[ColumnElement[bool
     if wanted.message_id:
         yield _has_message_id(row.message_id, wanted.message_id)
     if wanted.subject:
-        yield _mentions(row.subject, wanted.subject)
+        yield _mentions(_SUBJECT, wanted.subject)
     if wanted.feedback:
-        yield row.id.in_(select(Feedback.row_id).where(Feedback.kind == wanted.feedback))
+        is_recent = Feedback.created_at > _time(wanted.reported_within) if wanted.reported_within else sa.true()
+        yield row.id.in_(select(Feedback.row_id).where(Feedback.kind == wanted.feedback, is_recent))
     for key, value in wanted.metadata:
         # On a command line, 48213 may be the number or the text.
         forms = [json.dumps(value), value] if _JSON_SCALAR.fullmatch(value) else [json.dumps(value)]
@@ -138,8 +146,7 @@ def _is_for(rows: FromClause, text: str) -> ColumnElement[bool]:
 def _matches(rows: FromClause, text: str) -> ColumnElement[bool]:
     if whole_address(text):  # a Message-ID has the same form
         return or_(_is_for(rows, text), _has_message_id(rows.c.message_id, text), rows.c.idempotency_key == text)
-    in_subject = and_(*(_mentions(rows.c.subject, word) for word in text.split()[:_MOST_WORDS]))
-    return or_(in_subject, _is_for(rows, text))
+    return or_(_mentions(_SUBJECT, text), _is_for(rows, text))
 
 
 def _mentions(text: ColumnElement[Any], part: str) -> ColumnElement[bool]:
@@ -156,7 +163,7 @@ def _has_message_id(message_id: ColumnElement[Any], wanted: str) -> ColumnElemen
 def _time(moment: Moment) -> ColumnElement[Any]:
     if isinstance(moment, timedelta):
         return func.now() - func.make_interval(0, 0, 0, 0, 0, 0, moment.total_seconds())
-    return cast(sa.literal(moment.isoformat(), Text), sa.DateTime(timezone=True))
+    return cast(sa.literal(str(moment), Text), sa.DateTime(timezone=True))
 
 
 def _run(database: Database, query: sa.Select[Any]) -> list[Found]:

@@ -18,6 +18,25 @@ from notifyd.store.database import Database
 _TEXTS = (*stored_rows.HEAD_COLUMNS, "route", "message_id", "idempotency_key", "last_error")
 _TIMES = ("created_at", "send_after", "expires_at", "handed_over_at", "finished_at", "archived_at", "purged_at")
 _NUMBERS = ("priority", "uncertain_attempts", "retry_of", "retried_as", "merged_into")
+LABELS = {
+    "retries_left": "Tries left",
+    "recipient": "To",
+    "sender": "From",
+    "return_path": "Bounces go to",
+    "locale": "Language",
+    "message_id": "Message-ID",
+    "idempotency_key": "Key",
+    "created_at": "Queued",
+    "send_after": "Not before",
+    "expires_at": "Not after",
+    "handed_over_at": "Given to the relay",
+    "purged_at": "Content removed",
+    "uncertain_attempts": "Possible extra copies",
+    "retry_of": "Copy of mail",
+    "retried_as": "Copied to mail",
+    "merged_into": "In the digest",
+}
+"""For the pages, where a fact's own name would not be understood."""
 _TRIES = {
     "sent": "Accepted by {}",
     "deferred": "Deferred by {}",
@@ -48,7 +67,13 @@ def story(database: Database, settings: CommonSettings, row_id: int) -> Report |
         holdups["holds"] = [hold for hold in holdups["holds"] if _covers(hold, waiting, addresses)]
         found["waiting"] = {"reason": found["refused"] or _why(found, holdups), "until": waiting["until"]}
     add_feedback(database, [found])
-    found["suppressions"] = suppressions.of_any(database, addresses)
+    if found["digest"]:
+        found["digest"]["feedback"] = suppressions.feedback_on(database, [found["merged_into"]])
+    found["suppressions"] = [
+        each | {"effect": _effect(each, address, found)}
+        for address, entries in suppressions.of_each(database, addresses).items()
+        for each in entries
+    ]
     found["events"] = list(_events(found))
     return found
 
@@ -82,8 +107,10 @@ def _events(row: Report) -> Iterator[Report]:
         which = "the first of them are" if row["merged_count"] > len(merged) else "they are"
         text = f"Queued as a digest of {row['merged_count']:,} rows; {which}"
         yield _event(row["created_at"], "queued", text, rows=merged)
-    elif row["retry_of"]:
+    elif row["has_original"]:
         yield _event(row["created_at"], "queued", "Queued as a retry of mail", rows=[row["retry_of"]])
+    elif row["retry_of"]:
+        yield _event(row["created_at"], "queued", "Queued as a retry of a mail that has been deleted")
     else:
         yield _event(row["created_at"], "queued", "Queued")
     tries = [each for each in row["attempts"] if isinstance(each, dict)]
@@ -91,7 +118,7 @@ def _events(row: Report) -> Iterator[Report]:
         words = _TRIES.get(str(each.get("outcome")), "Tried with {}").format(each.get("relay"))
         yield _event(each.get("at"), str(each.get("outcome")), words, each.get("reply"))
     if row["merged_into"]:
-        yield _event(row["finished_at"], "merged", "Merged into a digest, which is mail", rows=[row["merged_into"]])
+        yield from _events_of_its_digest(row, row["digest"])
     elif ending := _ENDINGS.get(row["status"]):
         adds_nothing = row["status"] == "cancelled" or (tries and tries[-1].get("reply") == row["last_error"])
         yield _event(row["finished_at"], row["status"], ending, None if adds_nothing else row["last_error"])
@@ -105,6 +132,29 @@ def _events(row: Report) -> Iterator[Report]:
         yield _event(row["purged_at"], "purged", "Its content was removed")
     if row["waiting"]:
         yield _event(None, "waiting", "Waiting", row["waiting"]["reason"])
+
+
+def _events_of_its_digest(row: Report, digest: Report | None) -> Iterator[Report]:
+    if not digest:
+        yield _event(row["finished_at"], "merged", "Merged into a digest, which has been deleted")
+        return
+    yield _event(row["finished_at"], "merged", "Merged into a digest, which is mail", rows=[row["merged_into"]])
+    if ending := (_ENDINGS | {"incomplete": "Not sent yet"}).get(digest["status"]):
+        yield _event(digest["finished_at"], digest["status"], f"The digest: {ending}", digest["last_error"])
+    for each in digest["feedback"]:
+        yield _event(each["created_at"], each["kind"], f"The digest: {feedback_in_words(each)}")
+
+
+def _effect(suppression: Report, address: str, row: Report) -> str:
+    """On this mail: "stopped", "will stop" or "none"."""
+    from notifyd.suppression.screen import stops
+
+    standing = row["recipient_status"].get(address, {}).get("status")
+    if not stops(suppression, row["category"]) or standing == "sent":
+        return "none"
+    if standing == "suppressed" or (row["digest"] or row)["status"] == "suppressed":
+        return "stopped"
+    return "will stop" if (row["digest"] or row)["status"] == "incomplete" else "none"
 
 
 def _event(at: str | None, kind: str, text: str, detail: Any = None, rows: list[int] | None = None) -> Report:
@@ -136,7 +186,7 @@ def _why(row: Report, holdups: Report) -> str:
     if state["collecting"] and not state["due"]:
         own = f"it waits for a digest, which goes when its first mail is due, and no later than {until}"
     elif state["scheduled"]:
-        own = f"scheduled by send_after, until {until}"
+        own = f"it is scheduled for {until}"
     elif not state["due"]:
         own = f"the last try failed, and the next is at {until}"
     else:

@@ -10,6 +10,18 @@ _FEEDBACK = {
     "delayed": "Delayed for {}",
     "complained": "{} complained of it as spam",
 }
+ERASE_RESULTS = {
+    "cancelled": "Waiting mail, cancelled and erased",
+    "erased": "Finished mail, erased",
+    "goes_to_others": "Waiting mail that still goes to its other recipients, and so keeps its content",
+    "unlinked": "Other people's mail, where it is only removed as the sender, or as where replies or bounces go",
+    "busy": "NOT erased, because it is locked or being sent",
+}
+_EFFECTS = {
+    "stopped": ". That stopped this mail",
+    "will stop": ". That will stop this mail",
+    "none": ". That did not stop this mail",
+}
 
 
 def moment(time: str | None) -> str:
@@ -72,4 +84,5 @@ def suppression_in_words(suppression: Report) -> str:
     from notifyd.suppression.screen import in_words
 
     since = f", since {moment(suppression['created_at'])}" if "created_at" in suppression else ""
-    return f"{suppression['address']} {in_words(suppression)}{since}"
+    effect = _EFFECTS.get(suppression.get("effect", ""), "")
+    return f"{suppression['address']} {in_words(suppression)}{since}{effect}"

@@ -48,7 +48,9 @@ def row_id(text: str) -> int:
 duration = _as_parser(parse_duration)
 route_name = _as_parser(parse_route)
 _address = _as_parser(lambda text: parse_one(text).address)
+one_mailbox = _as_parser(lambda text: parse_one(text) and text.strip())
 
+IdArgument = Annotated[int, typer.Argument(parser=row_id, metavar="ID", help="The row, queued or archived.")]
 AddressArgument = Annotated[str, typer.Argument(parser=_address, metavar="ADDRESS", help="One address.")]
 ConfigOption = Annotated[
     Path | None,

@@ -32,7 +32,9 @@ _METADATA = typer.Option(metavar="KEY=VALUE", help="With this in its metadata. M
 _OPTIONS = {
     "status": Annotated[list[Status] | None, _STATUS],
     "recipient": _option("ADDRESS", "In To, Cc or Bcc: a whole address, or a part such as @example.com."),
-    "since": _option("WHEN", "Finished (else created) since: 2h (ago), 2026-12-24, '2026-12-24 14:30'.", parser=None),
+    "since": _option(
+        "WHEN", "Finished (else created) since: 2h (ago), today, 2026-12-24, '2026-12-24 14:30'.", parser=None
+    ),
     "until": _option("WHEN", "The same, but before. A date includes that day.", parser=None),
     "route": _option("NAME", "On this route."),
     "category": _option("NAME", "In this category."),

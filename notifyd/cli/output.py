@@ -12,7 +12,7 @@ import typer
 from rich.cells import cell_len, set_cell_size
 
 from notifyd.cli.common import Failure
-from notifyd.model.text import printable
+from notifyd.model.text import readable
 
 _COLOURS = dict.fromkeys(["done", "sent"], "green") | dict.fromkeys(["rejected", "expired"], "red")
 _COLOURS |= dict.fromkeys(["partial", "uncertain", "deferred"], "yellow")
@@ -21,11 +21,11 @@ _NARROWEST_COLUMN = 24
 
 
 def line(text: str = "") -> None:
-    _write(printable(text) + "\n")
+    _write(readable(text) + "\n")
 
 
 def lines(texts: Iterable[str]) -> None:
-    _write("".join(printable(each) + "\n" for each in texts))
+    _write("".join(readable(each) + "\n" for each in texts))
 
 
 def block(text: str) -> None:
@@ -51,7 +51,7 @@ def terminal_width() -> int | None:
 def table(rows: Iterable[Iterable[object]], header: Sequence[str] = (), *, one_line_each: bool = False) -> None:
     """Plain columns, with one row to a line, for grep. On a terminal the last column is fitted to the width."""
     cells = [list(header)] if header else []
-    cells += [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]
+    cells += [["" if cell is None else readable(str(cell)) for cell in row] for row in rows]
     widths = [min(_WIDEST_COLUMN, max(map(cell_len, column))) for column in zip(*cells, strict=True)]
     terminal, drawn = terminal_width(), []
     for *first, last in cells:

@@ -1,4 +1,4 @@
-"""The commands that change what is sent: retry, cancel, pause, resume and erase."""
+"""The commands that change what is sent: retry, resend, cancel, pause, resume and erase."""
 
 from collections import Counter
 from dataclasses import replace
@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from notifyd.admin import reports
+from notifyd.admin import reports, resending
 from notifyd.admin.filters import Filter
 from notifyd.admin.repairs import BUSY, Repairs, Result
-from notifyd.admin.wording import suppression_in_words
+from notifyd.admin.wording import ERASE_RESULTS, suppression_in_words
 from notifyd.cli import output
 from notifyd.cli.common import (
     FAILED,
@@ -17,8 +17,10 @@ from notifyd.cli.common import (
     ConfigOption,
     DryRunOption,
     Failure,
+    IdArgument,
     JsonOption,
     complain,
+    one_mailbox,
     open_database,
     route_name,
     row_id,
@@ -31,13 +33,6 @@ from notifyd.store.database import Database
 # Uncertain and cancelled mail is sent again only if the operator asks for it with --status.
 _RETRIED_BY_DEFAULT = (Status.INCOMPLETE, Status.PARTIAL, Status.REJECTED, Status.EXPIRED)
 _IN_A_TOTAL = {"due": "due now", "queued": "queued again", "cancelled": "cancelled", "refused": "refused"}
-_ERASE_RESULTS = {
-    "cancelled": "Waiting mail, cancelled and erased",
-    "erased": "Finished mail, erased",
-    "goes_to_others": "Waiting mail that still goes to its other recipients, and so keeps its content",
-    "unlinked": "Other people's mail, with the address taken out of sender, reply_to or return_path",
-    "busy": "NOT erased, because it is locked or being sent",
-}
 _IDS_SHOWN = 20
 
 Ids = Annotated[list[int] | None, typer.Argument(parser=row_id, metavar="ID", hidden=True)]
@@ -50,6 +45,9 @@ RouteOption = Annotated[
 def retry(
     wanted: Filter,
     ids: Ids = None,
+    keep_expiry: Annotated[
+        bool, typer.Option("--keep-expiry", help="Pass over rows whose own expires_at has passed.")
+    ] = False,
     dry_run: DryRunOption = False,
     config: ConfigOption = None,
     json: JsonOption = False,
@@ -64,10 +62,23 @@ def retry(
     _require_ids_or_filter(ids, wanted)
     settings, database = open_database(config)
     chosen = _chosen(database, ids, replace(wanted, statuses=wanted.statuses or _RETRIED_BY_DEFAULT), scheduled=False)
-    results = Repairs(database, max_age=settings.retry.max_age, dry_run=dry_run).retry(chosen)
+    results = Repairs(database, max_age=settings.retry.max_age, dry_run=dry_run, keep_expiry=keep_expiry).retry(chosen)
     if settings.processor.wake_on_insert and not dry_run:
         wakeups.wake_daemons(database)
     _report(results, json=json, dry_run=dry_run, by_id=bool(ids))
+
+
+def resend(
+    id: IdArgument,
+    to: Annotated[
+        str | None, typer.Option(parser=one_mailbox, metavar="ADDRESS", help="Send it to this address alone.")
+    ] = None,
+    config: ConfigOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Queue a finished mail again for all its recipients, also one that is done."""
+    settings, database = open_database(config)
+    _report([resending.resend(database, settings, id, to, last_copy=None)], json=json, dry_run=False, by_id=True)
 
 
 @takes_filter
@@ -162,12 +173,12 @@ def erase(
 
     settings, database = open_database(config)
     results = Eraser(database, address, max_age=settings.retry.max_age, dry_run=dry_run).erase()
-    ids = {kind: [row_id for row_id, result in results.items() if result == kind] for kind in _ERASE_RESULTS}
+    ids = {kind: [row_id for row_id, result in results.items() if result == kind] for kind in ERASE_RESULTS}
     kept = suppressions.of_any(database, [address])
     if json:
         output.as_json(ids | {"suppressions": kept, "dry_run": dry_run})
     else:
-        output.lines(f"{_ERASE_RESULTS[kind]}: {_listed(rows)}." for kind, rows in ids.items() if rows)
+        output.lines(f"{ERASE_RESULTS[kind]}: {_listed(rows)}." for kind, rows in ids.items() if rows)
         if not results:
             output.line(f"No row names {address}.")
         output.lines(

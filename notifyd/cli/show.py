@@ -13,11 +13,9 @@ from notifyd.admin.reports import Report
 from notifyd.admin.story import facts, recipient_results, story
 from notifyd.admin.wording import suppression_in_words
 from notifyd.cli import output
-from notifyd.cli.common import ConfigOption, Failure, JsonOption, open_database, row_id
+from notifyd.cli.common import ConfigOption, Failure, IdArgument, JsonOption, open_database
 from notifyd.mail import content
 from notifyd.mail.reading import read
-
-IdArgument = Annotated[int, typer.Argument(parser=row_id, metavar="ID", help="The row, queued or archived.")]
 
 
 def show(

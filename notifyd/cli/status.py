@@ -1,5 +1,6 @@
 """status and list."""
 
+import re
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -7,6 +8,7 @@ import typer
 
 from notifyd.admin import reports
 from notifyd.admin.filters import Filter
+from notifyd.admin.problems import problems
 from notifyd.admin.queue_state import queue_state
 from notifyd.admin.story import add_feedback
 from notifyd.admin.wording import feedback_in_words, holdups_in_words, moment, span, suppression_in_words
@@ -35,6 +37,7 @@ def status(
     settings, database = open_database(config)
     report = queue_state(database, settings) | reports.last_day(database)
     report["feedback"] = suppressions.feedback_of_last_day(database)
+    report["problems"] = [each.text for each in problems(database, report)]
     if json:
         output.as_json(report)
     else:
@@ -73,7 +76,7 @@ def list_rows(
 
 
 def _cells(row: reports.Report) -> list[object]:
-    texts = [excerpt(row[name] or "", _TEXT_WIDTH) for name in ("recipient", "subject")]
+    texts = [output.cut(_one_line(row[name]), _TEXT_WIDTH) for name in ("recipient", "subject")]
     settled = row["doubt_settled"] and "Doubt settled by a receipt"
     problems = "; ".join(filter(None, [settled, *map(feedback_in_words, row["feedback"]), row["last_error"]]))
     return [row["id"], row["status"], moment(row["created_at"]), *texts, excerpt(problems, 200)]
@@ -95,7 +98,11 @@ def _narrow_cells(row: reports.Report) -> list[object]:
         or row["template"]
         or ""
     )
-    return [row["id"], row["status"], moment(row["created_at"])[5:16], excerpt(who, 36), excerpt(said)]
+    return [row["id"], row["status"], moment(row["created_at"])[5:16], excerpt(who, 36), _one_line(said)]
+
+
+def _one_line(text: str | None) -> str:
+    return re.sub(r"[ \t\r\n]+", " ", text or "").strip()
 
 
 def _print_status(report: reports.Report) -> None:
@@ -114,7 +121,7 @@ def _print_status(report: reports.Report) -> None:
         lines += holdups_in_words(name, route).items()
     for slow in report["relays_slow"]:
         lines.append(["relay slow", f"{slow['relay']}: {slow['dots']} unanswered, for up to {span(slow['oldest_s'])}"])
-    output.table(lines)
+    output.table([*lines, *(["problem", each] for each in report["problems"])])
     if list(routes) != [DEFAULT_ROUTE] or report["paused"]:
         output.line()
         output.table(
@@ -128,4 +135,5 @@ def _print_status(report: reports.Report) -> None:
 
 
 def _age(figures: reports.Report) -> str:
-    return "none" if figures["oldest_due_age_s"] is None else span(figures["oldest_due_age_s"])
+    age = figures.get("oldest_paused_age_s") or figures["oldest_due_age_s"]
+    return "none" if age is None else span(age)

@@ -15,6 +15,7 @@ from notifyd.client import drivers
 from notifyd.client.inserts import Values, inserting
 from notifyd.mail.compose import Composer
 from notifyd.mail.content import Attachment, Content, InvalidMail, check_template_and_locale
+from notifyd.mail.reading import subject_of
 from notifyd.mail.serialise import header_text, serialise
 from notifyd.model.addresses import Mailbox, decoded_words
 from notifyd.model.columns import WRITTEN
@@ -107,6 +108,8 @@ def checked_values(columns: Columns) -> Values:
         raise InvalidMail(f"raw: is a finished message, so {min(clash)} would not be sent")
     if isinstance(message := given.get("raw"), Message):
         given = _columns_from(message, addressed=bool(given.keys() & _ADDRESS_HEADERS)) | given
+    elif isinstance(message, bytes) and not given.get("subject") and (subject := subject_of(message)):
+        given["subject"] = subject
 
     values = {"recipient": ""} | {name: _stored_form(name, value) for name, value in given.items()}
     if len(values.get("idempotency_key", "").encode()) > MAX_KEY_BYTES:

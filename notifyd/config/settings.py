@@ -96,6 +96,8 @@ class UnsubscribeSettings(Table):
     url: UnsubscribeUrl | None = None
     listen: ListenAddress | None = None
     template: Path | None = None
+    labels: dict[str, str | dict[str, str]] = Field(default_factory=dict)
+    """For each category, one text, or one for each language."""
 
 
 class ImapSettings(Table):
@@ -129,6 +131,8 @@ class WebSettings(Table):
     password: SecretStr | None = None
     """Only `notifyd web` reads this, and it requires it."""
     show_bodies: bool = False
+    actions: bool = False
+    user_header: str | None = Field(default=None, pattern=r"^[A-Za-z0-9-]+$")
 
 
 class WebhookSettings(Table):

@@ -11,6 +11,7 @@ from notifyd.config.settings import DEFAULT_MAX_SIZE, CommonSettings, DkimSettin
 from notifyd.mail import content as columns
 from notifyd.mail.compose import Composer, Mail, Stamp
 from notifyd.mail.content import Content, RenderingFailed
+from notifyd.mail.reading import subject_of
 from notifyd.model.addresses import Mailbox, Recipients
 from notifyd.store.database import Database
 
@@ -51,7 +52,10 @@ class Builder:
         url = self._unsubscribe_url(row_id, content, people)
         # A try stores its rendering, and later tries send that.
         is_rendered = was_tried and not (content.body_text is None and content.body_html is None)
-        if is_rendered or content.raw is not None or not (content.template or "").strip():
+        if content.raw is not None:  # its subject is stored, so that people can find it
+            subject = None if content.subject else subject_of(content.raw)
+            return Draft(content, people, {"subject": subject} if subject else None, url)
+        if is_rendered or not (content.template or "").strip():
             return Draft(content, people, None, url)
         # A row with several recipients has no link, and the same template must still work for it.
         supplied = {"unsubscribe_url": url} if self._settings.unsubscribe.url and content.category else {}

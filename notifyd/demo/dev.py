@@ -12,13 +12,14 @@ from typing import Any
 from pydantic import SecretStr
 
 from notifyd.admin import reports
-from notifyd.config.settings import CommonSettings
+from notifyd.config.settings import CommonSettings, UnsubscribeSettings
 from notifyd.config.values import DEFAULT_ROUTE, Endpoint, parse_route
 from notifyd.demo.inbox import inbox
 from notifyd.demo.postgres import DemoError, ThrowawayPostgres
 from notifyd.demo.process import SENDER, LocalDaemon, relay_settings
 from notifyd.mail.content import InvalidMail
 from notifyd.mail.reading import read
+from notifyd.model.addresses import parse_one
 from notifyd.store import migrations
 from notifyd.store.database import Database, DatabaseDown
 from notifyd.store.schema import stored_revision
@@ -82,17 +83,19 @@ def _migrate_unless_real(database: Database) -> bool:
 def _serve(database: Database, url: str, templates: Path) -> tuple[str, str]:
     """Returns the addresses of the pages and of the unsubscribe link."""
     anywhere, password = Endpoint("127.0.0.1", 0), secrets.token_urlsafe(12)
-    link = f"http://127.0.0.1:{serving.start(unsubscribe_app(database, None), anywhere)}"
+    link_port = serving.start(unsubscribe_app(database, UnsubscribeSettings(), parse_one(SENDER)), anywhere)
+    link = f"http://127.0.0.1:{link_port}"
     settings = CommonSettings.model_validate(
         {
             "database": {"url": url},
             "mail": {"sender": SENDER},
             "templates": {"path": templates},
             "unsubscribe": {"url": link},
-            "web": {"password": password, "show_bodies": True},
+            "web": {"password": password, "show_bodies": True, "actions": True},
         }
     )
-    return f"http://notifyd:{password}@127.0.0.1:{serving.start(pages_app(settings), anywhere)}/", link
+    port = serving.start(pages_app(settings, opens_unsubscribe_links=True), anywhere)
+    return f"http://notifyd:{password}@127.0.0.1:{port}/", link
 
 
 def _say_the_next(news: SimpleQueue[str | DemoError], say: Callable[[str], None], timeout: float | None) -> None:
@@ -112,13 +115,14 @@ def _routes_in_use(database: Database, port: int) -> dict[str, Any]:
 
 
 def _pass_on_events(daemon: LocalDaemon, news: SimpleQueue[str | DemoError]) -> None:
-    last_error = "see above"
+    last_error, said = "see above", set()
     for event in daemon.events():
         if event["event"] == "daemon_started":
             news.put("The daemon and a local inbox are running.")
         elif event["event"] == "daemon_failed":
             last_error = event["error"]
-        elif "error" in event:
+        elif "error" in event and (what := (event["event"], event["error"])) not in said:
+            said.add(what)  # a failing row is tried every few seconds
             news.put(f"\n{event['event']}{f' (row {row})' if (row := event.get('id')) else ''}: {event['error']}")
     news.put(DemoError(f"the daemon stopped: {last_error}"))
 

@@ -1,6 +1,7 @@
 """A finished message as its reader sees it: the headers, a text, an HTML page and files."""
 
 import encodings.aliases
+import re
 from collections.abc import Iterator
 from email.message import Message
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from notifyd.mail.content import Attachment
 from notifyd.mail.recoding import parsed
 from notifyd.mail.serialise import header_text
 from notifyd.model.addresses import decoded_words
+
+HEAD_BYTES = 20_000
 
 # The codec for each charset name. Python's other codecs are left out: Punycode, for one, takes quadratic time.
 _CODECS = {
@@ -33,13 +36,25 @@ def read(data: bytes) -> Reading:
     bodies: dict[str, list[str]] = {"text/plain": [], "text/html": []}
     attachments = []
     for part in _leaves(message):
-        if part.get_content_type() in bodies and part.get_content_disposition() != "attachment":
+        is_a_file = part.get_content_disposition() == "attachment" or part.get_filename()
+        if part.get_content_type() in bodies and not is_a_file:
             bodies[part.get_content_type()].append(text_of(part).replace("\r\n", "\n"))
         else:
             attachments.append(_attachment(part))
     text, html = ("\n".join(each) if each else None for each in bodies.values())
     headers = [(name, decoded_words(header_text(value))) for name, value in message.raw_items()]
     return Reading(headers, text, html, attachments)
+
+
+def header_of(raw: bytes, name: str) -> str:
+    """Needs only the start of the message. Empty if there is no such header."""
+    head = re.split(rb"\r?\n\r?\n", raw[:HEAD_BYTES], maxsplit=1)[0]
+    found = re.search(rb"(?im)^%b:(.*(?:\n[ \t].*)*)" % name.encode(), head)
+    return header_text(found[1].decode(errors="replace").strip()) if found else ""
+
+
+def subject_of(raw: bytes) -> str:
+    return decoded_words(header_of(raw, "Subject")).replace("\0", " ")
 
 
 def text_of(part: Message) -> str:

@@ -2,12 +2,20 @@
 
 import re
 
+# Controls, line separators, the two overrides of direction, and lone surrogates.
+_ACTED_ON = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202d\u202e\ud800-\udfff]")
+
 
 def printable(text: str) -> str:
     """Spell out whatever a terminal would act on, or PostgreSQL refuse, as a backslash escape."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def readable(text: str) -> str:
+    """Like `printable`, but for a person's words: it keeps the spaces, joiners and marks that their script needs."""
+    return _ACTED_ON.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def excerpt(text: str, limit: int = 500) -> str:

@@ -122,6 +122,12 @@ class Queue(Message, Base):
         Index("queue_digests_due", text(ROUTE), "due_at", postgresql_where=text(COLLECTING)),
         Index("queue_digest_groups", text(DIGEST_BUCKET), postgresql_where=text(IN_A_GROUP)),
         Index("queue_merged_into", "merged_into", postgresql_where=text("merged_into IS NOT NULL")),
+        Index(
+            "queue_addressees",
+            text(ADDRESSEES),
+            postgresql_using="gin",
+            postgresql_with={"gin_pending_list_limit": 256},
+        ),
         *_for_reports("queue"),
         Index("queue_claimed", "claim", postgresql_where=text("claim IS NOT NULL")),
         Index("queue_finished", "id", postgresql_where=text(FINISHED)),

@@ -28,6 +28,7 @@ _REMOVE = f"""
 """
 _ADD = "SELECT notifyd.suppress(%(address)s, %(category)s, %(reason)s, %(detail)s)"
 _SET_SUBSCRIBED = "SELECT notifyd.set_subscribed(%(row_id)s, %(address)s, %(category)s, %(wanted)s)"
+_SUBSCRIPTION = "SELECT * FROM notifyd.subscription(%(row_id)s, %(spellings)s::text[], %(category)s)"
 _RECORD = """
     SELECT * FROM notifyd.record_feedback(
         %(message_id)s, %(relay_ids)s::text[], %(address)s, %(kind)s, %(bad_address)s, %(detail)s, %(status)s,
@@ -83,6 +84,18 @@ def add_bounce_unless_locked(database: Database, address: str, *, detail: str) -
 
 def remove(database: Database, address: str, *, category: str | None, reason: str | None) -> list[Found]:
     return database.execute(_REMOVE, {"spellings": spellings(address), "category": category, "reason": reason})
+
+
+def by_id(database: Database, entry_id: int, *, removing: bool) -> Found | None:
+    found = "FROM notifyd.suppressions WHERE id = %(id)s"
+    statement = f"DELETE {found} RETURNING {_COLUMNS}" if removing else f"SELECT {_COLUMNS} {found}"
+    return next(iter(database.execute(statement, {"id": entry_id})), None)
+
+
+def subscription(database: Database, row_id: int, address: str, category: str) -> Found:
+    """The mail's `sender` and `raw_from`, and the `reasons` for which the address gets no mail of this category."""
+    values = {"row_id": row_id, "spellings": spellings(address), "category": category}
+    return database.execute(_SUBSCRIPTION, values)[0]
 
 
 def set_subscribed(database: Database, row_id: int, address: str, category: str, *, wanted: bool) -> bool:

@@ -40,7 +40,7 @@ class Screen:
                 for address, entries in suppressions.of_each(self._database, wanted).items():
                     self._known[address] = now, entries
             found = [(address, each) for address in addresses for each in self._known[address][1]]
-        return {address: in_words(each) for address, each in found if _stops(each, category)}
+        return {address: in_words(each) for address, each in found if stops(each, category)}
 
     def _claimed_addresses(self) -> Iterator[str]:
         for claimed in self._claimed_rows():
@@ -49,7 +49,7 @@ class Screen:
                     yield from (claimed.recipients or recipients_of(claimed, Content(**claimed.content))).addresses()
 
 
-def _stops(suppression: Found, category: str | None) -> bool:
+def stops(suppression: Found, category: str | None) -> bool:
     if suppression["reason"] == "blocked":
         return True
     if not _plain(category):

@@ -47,7 +47,8 @@ def _apps(settings: CommonSettings, database: Database, path: Path) -> dict[str,
     apps = {}
     if settings.unsubscribe.listen:
         try:
-            apps["unsubscribe"] = unsubscribe_app(database, settings.unsubscribe.template), settings.unsubscribe.listen
+            app = unsubscribe_app(database, settings.unsubscribe, settings.mail and settings.mail.sender)
+            apps["unsubscribe"] = app, settings.unsubscribe.listen
         except (jinja2.TemplateError, OSError, UnicodeError) as error:
             raise SettingsError(path, f"unsubscribe.template: {type(error).__name__}: {error}") from None
     if settings.web.listen:

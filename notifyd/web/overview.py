@@ -3,40 +3,34 @@
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from notifyd.admin import reports
+from notifyd.admin.problems import Problem, problems
 from notifyd.admin.queue_state import queue_state
 from notifyd.admin.reports import Report
-from notifyd.admin.wording import holdups_in_words, refusal_in_words, span
+from notifyd.admin.wording import holdups_in_words, span
 from notifyd.config.settings import CommonSettings
-from notifyd.store import refusals, routes, suppressions
+from notifyd.store import routes, suppressions
 from notifyd.store.database import Database, TimedOut
 
 TONES = dict.fromkeys(["done", "sent", "delivered", "settled"], "good")
 TONES |= dict.fromkeys(["partial", "uncertain", "deferred", "delayed", "bounce"], "warn")
 TONES |= dict.fromkeys(["rejected", "expired", "bounced", "complained", "complaint", "blocked"], "bad")
+STATUS_WORDS = {"incomplete": "waiting", "done": "sent", "partial": "partly sent", "uncertain": "maybe sent"}
+STATUS_WORDS |= {"merged": "in a digest", "settled": "confirmed", "pending": "waiting"}
 
-_LATE_SECONDS = 900
 _GIVEN_UP = {"uncertain": "may or may not have been sent", "expired": "expired unsent"}
-
-
-class Problem(NamedTuple):
-    text: str
-    link: str | None = None
 
 
 def overview(database: Database, settings: CommonSettings) -> Report:
     """A part whose query timed out is None."""
     queue = hours = errors = None
-    problems = [
-        Problem(f"Mail {each['id']}: {refusal_in_words(each)}", f"mail/{each['id']}")
-        for each in refusals.current(database)
-    ]
-    has_daemon = bool(routes.served(database))
+    found: list[Problem] = []
+    is_running = bool(routes.served(database))
     with contextlib.suppress(TimedOut):
-        queue = queue_state(database, settings)
-        problems += _queue_problems(queue, has_daemon)
+        counted = queue_state(database, settings)
+        found += [*_holdups(counted), *problems(database, counted)]
+        queue = counted
     with contextlib.suppress(TimedOut):
         errors = reports.commonest_errors(database)
     came_back = {}
@@ -44,8 +38,8 @@ def overview(database: Database, settings: CommonSettings) -> Report:
         came_back = suppressions.feedback_of_last_day(database)
         hours = reports.outcomes_by_hour(database)
     outcomes = sum((Counter[str](each["outcomes"]) for each in hours or []), Counter[str]())
-    problems += [
-        Problem(f"{outcomes[status]:,} in the last day {words}", f"search?status={status}&since=1d")
+    found += [
+        Problem(f"{outcomes[status]:,} in the last day {words}", {"status": status, "since": "1d"})
         for status, words in _GIVEN_UP.items()
         if outcomes[status]
     ]
@@ -55,17 +49,15 @@ def overview(database: Database, settings: CommonSettings) -> Report:
         "bars": [_bar(each) for each in hours or []],
         "outcomes": outcomes,
         "came_back": came_back,
-        "problems": problems,
+        "problems": found,
+        "is_running": is_running,
     }
 
 
-def _queue_problems(queue: Report, has_daemon: bool) -> Iterator[Problem]:
-    if queue["due"] and not has_daemon:
-        yield Problem("Mail is due, and no daemon is running")
+def _holdups(queue: Report) -> Iterator[Problem]:
     for name, route in queue["routes"].items():
-        yield from (Problem(words[0].upper() + words[1:]) for words in holdups_in_words(name, route).values())
-        if (age := route["oldest_due_age_s"] or 0) > _LATE_SECONDS:
-            yield Problem(f"Mail on the route {name} has been due for {span(age)}", "search?status=incomplete")
+        waiting: Report = {"status": "incomplete", "route": name}
+        yield from (Problem(words[0].upper() + words[1:], waiting) for words in holdups_in_words(name, route).values())
     for slow in queue["relays_slow"]:
         yield Problem(f"Relay {slow['relay']} is slow: {slow['dots']} unanswered, for up to {span(slow['oldest_s'])}")
 

@@ -1,51 +1,57 @@
 """The pages for support. Every link in them is relative, so they work under any path prefix."""
 
 import hmac
-import re
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
 from flask import Flask, Response, render_template, request
 from markupsafe import Markup
-from werkzeug.exceptions import HTTPException, NotFound
+from werkzeug.exceptions import Forbidden, HTTPException, NotFound
 
 from notifyd.admin import exporting, reports, story, wording
 from notifyd.admin.filters import BadField
 from notifyd.config.settings import CommonSettings, WebSettings
+from notifyd.mail.content import InvalidMail
 from notifyd.mail.headers import parameter
+from notifyd.mail.reading import header_of
 from notifyd.model.addresses import whole_address
 from notifyd.model.rows import Status
-from notifyd.model.text import printable
+from notifyd.model.text import printable, readable
 from notifyd.runtime.log import log
 from notifyd.store import suppressions
 from notifyd.store.database import DatabaseDown, DatabaseError, TimedOut
-from notifyd.store.fragments import LAST_ID
 from notifyd.web import sandbox, searching
-from notifyd.web.overview import TONES, overview
-from notifyd.web.searching import TimeLimitedDatabase, set_deadline
+from notifyd.web.actions import Actions
+from notifyd.web.masking import without_links
+from notifyd.web.overview import STATUS_WORDS, TONES, overview
+from notifyd.web.searching import ID, TimeLimitedDatabase, set_deadline
 
 _STATEMENT_TIMEOUT = 20
 _BODY_SECONDS = 15
-_MAIL = f"/mail/<int(max={LAST_ID}):row_id>"
+_OVERVIEW_SECONDS = 3
+_MAIL = f"/mail/{ID}"
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'none'; style-src 'self'; img-src data:; frame-src 'self';"
-    " form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'none'; style-src 'self'; script-src 'self'; img-src data:;"
+    " frame-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
     "X-DNS-Prefetch-Control": "off",
 }
-_TOKEN = re.compile(r"(?<=/)[\w-]{64,}", re.ASCII)
 
 
-def pages_app(settings: CommonSettings) -> Flask:
+def pages_app(settings: CommonSettings, *, opens_unsubscribe_links: bool = False) -> Flask:
     app = Flask("pages", root_path=str(Path(__file__).parent))
     app.url_map.merge_slashes = False  # merging redirects, and the redirect would lose a proxy's prefix
-    app.jinja_options = {"trim_blocks": True, "lstrip_blocks": True, "finalize": _as_text(settings.web)}
+    app.jinja_options = {"trim_blocks": True, "lstrip_blocks": True, "finalize": _as_text}
     app.jinja_env.globals.update(
         wording=wording, tones=TONES, statuses=list(Status), feedback_kinds=suppressions.KINDS, with_fields=_with_fields
     )
+    app.jinja_env.globals.update(
+        web=settings.web, status_words=STATUS_WORDS, labels=story.LABELS, has_links=opens_unsubscribe_links
+    )
+    app.jinja_env.filters["quoted"] = (lambda text: text) if settings.web.show_bodies else without_links
     app.context_processor(lambda: {"root": "../" * (request.path.count("/") - 1) or "./"})
     app.before_request(lambda: _require_login(settings.web))
     app.before_request(set_deadline)
@@ -61,6 +67,8 @@ def pages_app(settings: CommonSettings) -> Flask:
         app.add_url_rule(f"{_MAIL}/html", view_func=pages.html)
         app.add_url_rule(f"{_MAIL}/eml", view_func=pages.eml)
         app.add_url_rule(f"{_MAIL}/attachments/<int:number>", view_func=pages.attachment)
+    if settings.web.actions:
+        Actions(settings).add_to(app)
     return app
 
 
@@ -70,16 +78,22 @@ class _Pages:
         self._database = TimeLimitedDatabase(settings.database.url, timeout=_STATEMENT_TIMEOUT)
 
     def overview(self) -> str:
+        set_deadline(_OVERVIEW_SECONDS)
         return render_template("overview.html", **overview(self._database, self._settings))
 
-    def search(self) -> str:
-        wanted = searching.filter_from(request.args)
-        address = whole_address(wanted.text or wanted.recipient)
-        stopped = suppressions.of_any(self._database, [address]) if address else []
-        page = searching.mails(self._database, wanted, searching.position(request.args))
-        set_deadline(0.1)
+    def search(self) -> str | tuple[str, int]:
+        try:
+            wanted, text = searching.filter_from(request.args), searching.field(request.args, "q") or ""
+            address = whole_address(text or wanted.recipient)
+            stopped = suppressions.of_any(self._database, [address]) if address else []
+            page = searching.mails(self._database, wanted, text, searching.position(request.args))
+        except BadField as error:
+            return render_template("search.html", mistake=error), 400
+        set_deadline(searching.FIRST_WINDOW_SECONDS)
         story.add_feedback(self._database, page.rows)
-        return render_template("search.html", page=page, is_filtered=bool(wanted), stopped=stopped)
+        return render_template(
+            "search.html", page=page, is_filtered=bool(wanted or text), stopped=stopped, address=address
+        )
 
     def suppressions(self) -> str:
         text, reason = searching.field(request.args, "q"), searching.field(request.args, "reason")
@@ -90,33 +104,39 @@ class _Pages:
         )
         return render_template("suppressions.html", page=page, is_filtered=bool(text or reason))
 
-    def mail(self, row_id: int) -> str:
-        if not (row := story.story(self._database, self._settings, row_id)):
-            raise NotFound(f"No mail has the id {row_id}. It was never committed, or janitor.retention has deleted it.")
+    def mail(self, id: int) -> str:
+        set_deadline(_BODY_SECONDS)
+        if not (row := story.story(self._database, self._settings, id)):
+            raise NotFound(f"No mail has the id {id}. It was never queued, or is old and has been deleted.")
         content: dict[str, Any] = {}
         if self._settings.web.show_bodies:
-            set_deadline(_BODY_SECONDS)
             try:
-                content["reading"] = exporting.reading(self._database, self._settings, row_id)
+                content["reading"] = exporting.reading(self._database, self._settings, id)
+                whole = exporting.export(self._database, self._settings, id)
+                link = header_of(whole, "List-Unsubscribe").strip("<> ")
+                content |= {
+                    "has_eml": True,
+                    "unsubscribe_url": link.startswith(f"{self._settings.unsubscribe.url}/") and link,
+                }
             except exporting.NoMail as error:
                 content["no_mail"] = str(error)
         return render_template(
             "mail.html", row=row, facts=story.facts(row), people=story.recipient_results(row), **content
         )
 
-    def html(self, row_id: int) -> Response:
+    def html(self, id: int) -> Response:
         set_deadline(_BODY_SECONDS)
-        mail = exporting.reading(self._database, self._settings, row_id)
+        mail = exporting.reading(self._database, self._settings, id)
         page = sandbox.shown(mail.html or "", mail.attachments)
         return Response(page, headers={"Content-Security-Policy": sandbox.POLICY})
 
-    def eml(self, row_id: int) -> Response:
+    def eml(self, id: int) -> Response:
         set_deadline(_BODY_SECONDS)
-        return _download(f"mail-{row_id}.eml", exporting.export(self._database, self._settings, row_id))
+        return _download(f"mail-{id}.eml", exporting.export(self._database, self._settings, id))
 
-    def attachment(self, row_id: int, number: int) -> Response:
+    def attachment(self, id: int, number: int) -> Response:
         set_deadline(_BODY_SECONDS)
-        files = exporting.reading(self._database, self._settings, row_id).attachments
+        files = exporting.reading(self._database, self._settings, id).attachments
         if not 0 < number <= len(files):
             raise NotFound("The mail has no such attachment.")
         return _download(files[number - 1].filename, files[number - 1].content)
@@ -132,23 +152,15 @@ def _require_login(web: WebSettings) -> Response | None:
     return Response("These pages need a password.\n", 401, challenge, mimetype="text/plain")
 
 
-def _as_text(web: WebSettings) -> Any:
-    """Makes every value on a page printable. Also hides unsubscribe tokens, which a relay or a bounce may quote."""
-
-    def finalize(value: object) -> object:
-        if value is None:
-            return ""
-        if not isinstance(value, str) or isinstance(value, Markup):
-            return value
-        text = "\n".join(map(printable, value.expandtabs().replace("\xa0", " ").splitlines()))
-        return text if web.show_bodies else _TOKEN.sub("…", text)
-
-    return finalize
+def _as_text(value: object) -> object:
+    if not isinstance(value, str) or isinstance(value, Markup):
+        return "" if value is None else value
+    return "\n".join(map(readable, value.expandtabs().splitlines()))
 
 
 def _with_fields(**changed: object) -> str:
     """The address of this page, with some fields changed."""
-    kept = [(name, value) for name, value in request.args.items(multi=True) if value and name not in changed]
+    kept = [(name, value) for name, value in request.args.items(multi=True) if value and name not in (*changed, "said")]
     return "?" + urlencode(kept + [(name, value) for name, value in changed.items() if value is not None])
 
 
@@ -171,20 +183,22 @@ def _error_page(error: Exception) -> tuple[str, int]:
 
 def _explain(error: Exception) -> tuple[int, str, str]:
     match error:
-        case BadField():
-            return 400, "That search can't be read", f"{error}."
+        case BadField() | InvalidMail():
+            return 400, "That can't be read", f"{error}."
         case NotFound() if error.description == NotFound.description:
             return 404, "Not found", "There is no such page."
         case NotFound() | exporting.NoMail():
             return 404, "Not found", getattr(error, "description", None) or f"{error}."
+        case Forbidden():
+            return 403, "That is not allowed", error.description
         case HTTPException():
-            return error.code or 400, error.name, "These pages are read-only."
+            return error.code or 400, error.name, "This page can't do that."
         case TimedOut():
             return 503, "This was cut short", "The database took too long. Reload to try again."
         case DatabaseDown():
             return 503, "The database can't be reached", "No mail is lost meanwhile. Reload in a minute."
         case DatabaseError():
             log.error("request_failed", error=str(error))
-            return 503, "The database refused", f"{error}. Check the role's GRANTs, and run `notifyd migrate`."
+            return 503, "The database refused", f"Please tell whoever runs notifyd. It said: {error}."
     log.error("request_failed", exc_info=error)
-    return 500, "Something went wrong", "This is a bug in notifyd. Its log has the details."
+    return 500, "Something went wrong", "This is a bug in notifyd. Please tell whoever runs it."

@@ -10,25 +10,31 @@ import lxml.html
 from notifyd.mail.content import Attachment
 from notifyd.mail.markup import parse_html
 
+# The same origin lets the page around the frame measure it. No script runs inside.
 POLICY = (
-    "sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'; font-src data:;"
+    "sandbox allow-same-origin; default-src 'none'; img-src data:; style-src 'unsafe-inline'; font-src data:;"
     " form-action 'none'; base-uri 'none'; frame-ancestors 'self'"
 )
 MAX_IMAGE_BYTES = 30_000_000
 
 # For some of these, a browser opens a connection in advance, whatever the policy says.
 _REMOVED = ("script", "link", "meta", "base", "iframe", "frame", "object", "embed", "noscript", "template")
+_CAN_MAKE_A_LINK = ("set", "animate")
 _CID = re.compile(r"cid:([^\s\"'<>()]{1,750}+)", re.IGNORECASE)
 
 
 def shown(html: str, attachments: list[Attachment]) -> str:
     page = parse_html(html)
-    lxml.etree.strip_elements(page, *_REMOVED, with_tail=False)
+    lxml.etree.strip_elements(page, *_REMOVED, *_CAN_MAKE_A_LINK, with_tail=False)
+    for element in page.iter("style", "xmp", "noembed", "noframes", "plaintext"):
+        # Inside SVG, a browser would read this text as markup.
+        element.text = (element.text or "").replace("<", "\\3c ")
     for link in page.iter("a", "area"):
         # A click must not use up a reset link. The address is shown as a tooltip instead.
-        if address := link.get("href"):
+        addresses = [link.attrib.pop(name) for name in link.keys() if name.endswith("href")]  # noqa: SIM118
+        if addresses:
             link.set("href", "#")
-            link.set("title", "".join(filter(str.isprintable, address)))
+            link.set("title", "".join(filter(str.isprintable, addresses[0])))
     images = {each.content_id.lower(): each for each in attachments if each.content_id}
     room = MAX_IMAGE_BYTES
 

@@ -5,20 +5,26 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 from flask import g
 from werkzeug.datastructures import MultiDict
 
 from notifyd.admin import reports, search
-from notifyd.admin.filters import BadField, Filter, parse_filter
+from notifyd.admin.filters import BadField, Filter, parse_filter, with_search_box
+from notifyd.admin.problems import LATE_SECONDS
 from notifyd.admin.reports import Report
 from notifyd.model.rows import Status
 from notifyd.store.database import Database, Found, Script, TimedOut
+from notifyd.store.fragments import LAST_ID
 
 PAGE_ROWS = 50
 PAGE_SECONDS = 0.75
+FIRST_WINDOW_SECONDS = 5
+"""So that each page of a search gets somewhere, also on a busy host."""
 MAX_FIELD_LENGTH = 1000
+ID = f"<int(signed=True, max={LAST_ID}):id>"
 
 _TEXT_FIELDS = ("recipient", "subject", "route", "category", "template", "key", "message_id", "since", "until")
 _FIRST_WINDOW = 20_000
@@ -55,9 +61,9 @@ def field(form: MultiDict[str, str], name: str) -> str | None:
     return text or None
 
 
-def position(form: MultiDict[str, str]) -> int | None:
-    if (text := field(form, "before")) and not re.fullmatch(r"-?[0-9]{1,18}", text):
-        raise BadField("before", "must be an id")
+def position(form: MultiDict[str, str], name: str = "before") -> int | None:
+    if (text := field(form, name)) and not re.fullmatch(r"-?[0-9]{1,18}", text):
+        raise BadField(name, "must be an id")
     return int(text) if text else None
 
 
@@ -68,40 +74,61 @@ def filter_from(form: MultiDict[str, str]) -> Filter:
     except ValueError as error:
         raise BadField("status", str(error)) from None
     metadata = [pair] if (pair := field(form, "metadata")) else []
+    # The overview's links use the last three.
     return parse_filter(
-        statuses=statuses, metadata=metadata, text=field(form, "q"), feedback=field(form, "feedback"), **texts
+        statuses=statuses,
+        metadata=metadata,
+        feedback=field(form, "feedback"),
+        **texts,
+        reported_within=timedelta(days=1) if field(form, "last_day") else None,
+        due_for=timedelta(seconds=LATE_SECONDS) if field(form, "late") else None,
+        fails_like=position(form, "fails_like"),
     )
 
 
-def mails(database: Database, wanted: Filter, before: int | None) -> Page:
+def mails(database: Database, wanted: Filter, text: str, before: int | None) -> Page:
     """Newest first. A row that has the text as its id or key comes before all others, however old it is."""
     exact: list[Report] = []
-    if wanted.text and before is None:
+    if text and before is None:
         with contextlib.suppress(TimedOut):
-            exact = search.newest(database, replace(wanted, text=None, id_or_key=wanted.text), PAGE_ROWS)
+            exact = search.newest(database, replace(wanted, id_or_key=text), PAGE_ROWS)
+    page = _found(database, as_metadata := with_search_box(wanted, text, finds_metadata=True), before)
+    if not page.rows and as_metadata.metadata != wanted.metadata:  # a subject may have an = too
+        page = _found(database, with_search_box(wanted, text, finds_metadata=False), before)
+    return page._replace(rows=list({row["id"]: row for row in exact + page.rows}.values()))
+
+
+def _found(database: Database, wanted: Filter, before: int | None) -> Page:
+    set_deadline(FIRST_WINDOW_SECONDS)
     ids = reports.id_range(database, "messages")
-    page = in_windows(
+    return in_windows(
         ids,
         before,
         lambda window, limit: search.newest(database, replace(wanted, ids=window), limit),
         width=ids.stop - ids.start if search.is_indexed(wanted) else _FIRST_WINDOW,
     )
-    return page._replace(rows=list({row["id"]: row for row in exact + page.rows}.values()))
 
 
 def in_windows(
     ids: range, before: int | None, find: Callable[[range, int], list[Report]], *, width: int = _FIRST_WINDOW
 ) -> Page:
-    """Searches one range of ids after another. If time runs out, the next page can continue where this one stopped."""
+    """Searches one range of ids after another. If time runs out, the next page can continue where this one stopped.
+
+    Raises TimedOut if not even the first range could be searched.
+    """
     rows: list[Report] = []
-    end = ids.stop if before is None else min(before, ids.stop)
+    end = first_end = ids.stop if before is None else min(before, ids.stop)
+    deadline = time.monotonic() + PAGE_SECONDS
     while end > ids.start:
         window, began = range(max(end - width, ids.start), end), time.monotonic()
+        set_deadline(FIRST_WINDOW_SECONDS if end == first_end else deadline - began)
         try:
             if _seconds_left() < 0:
                 raise TimedOut
             rows += find(window, PAGE_ROWS + 1 - len(rows))
         except TimedOut:
+            if end == first_end:
+                raise
             return Page(rows, end, is_cut_short=True)
         if len(rows) > PAGE_ROWS:
             return Page(rows[:PAGE_ROWS], rows[PAGE_ROWS - 1]["id"])

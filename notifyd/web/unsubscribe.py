@@ -1,17 +1,25 @@
 """The public listener. It serves the unsubscribe link, and nothing else."""
 
+import contextlib
+import tomllib
 from pathlib import Path
 
 import jinja2
 from flask import Flask, Response, request
 from werkzeug.exceptions import HTTPException, NotFound
 
+from notifyd.config.settings import UnsubscribeSettings
+from notifyd.mail.content import InvalidMail, mailboxes
+from notifyd.mail.reading import header_of
+from notifyd.model.addresses import Mailbox, decoded_words
 from notifyd.runtime.log import log
 from notifyd.store import suppressions
-from notifyd.store.database import Database, DatabaseDown, DatabaseError
-from notifyd.suppression.links import LinkTokens
+from notifyd.store.database import Database, DatabaseDown, DatabaseError, Found
+from notifyd.suppression.links import LinkTokens, Subscription
+from notifyd.templates import languages
 
 _OWN_PAGE = Path(__file__).with_name("templates") / "unsubscribe.html"
+_WORDS = tomllib.loads(_OWN_PAGE.with_suffix(".toml").read_text(encoding="utf-8"))
 _HEADERS = {
     # A site's own page may use its styles, fonts and logo.
     "Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline' https:; img-src https: data:;"
@@ -21,12 +29,13 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "X-Robots-Tag": "noindex",
 }
+_OTHER_REASONS = ("blocked", "unsubscribed", "complaint", "bounce")
 
 
-def unsubscribe_app(database: Database, page: Path | None) -> Flask:
+def unsubscribe_app(database: Database, settings: UnsubscribeSettings, usual_sender: Mailbox | None) -> Flask:
     """Raises jinja2.TemplateError if the page can't be used."""
-    page = page or _OWN_PAGE
-    pages = jinja2.Environment(loader=jinja2.FileSystemLoader(page.parent, "utf-8-sig"), autoescape=True)
+    page = settings.template or _OWN_PAGE
+    pages, own_pages = (_pages_in(each.parent) for each in (page, _OWN_PAGE))
     pages.get_template(page.name)
     tokens = LinkTokens(database)
     app = Flask("unsubscribe", root_path=str(_OWN_PAGE.parent), static_folder=None)
@@ -34,33 +43,39 @@ def unsubscribe_app(database: Database, page: Path | None) -> Flask:
 
     @app.route("/<path:path>", methods=["GET", "POST"], provide_automatic_options=False)
     def link(path: str) -> str:
-        """The token is the path's last part, so a proxy may keep its prefix or strip it."""
-        if not (subscription := tokens.read(path.rpartition("/")[2])):
+        """The token is the path's last part, so a proxy may keep its prefix. Punctuation may follow a pasted link."""
+        if not (subscription := tokens.read(path.rstrip("/.,;:!)>]").rpartition("/")[2])):
             raise NotFound
         row_id, address, category, locale = subscription
-        state = "asking"
         if request.method == "POST":
-            wanted = "undo" in request.form
-            state = "subscribed" if wanted else "unsubscribed"
-            if suppressions.set_subscribed(database, row_id, address, category, wanted=wanted):
-                facts = {"id": row_id, "address": address, "category": category}
-                if wanted:
-                    log.info("unsubscribe_undone", **facts)
-                else:
-                    log.info("feedback_received", kind="unsubscribed", **facts)
-        return pages.get_template(page.name).render(state=state, category=category, locale=locale)
+            _set_subscribed(database, subscription, wanted="undo" in request.form)
+        found = suppressions.subscription(database, row_id, address, category)
+        is_undone = request.method == "POST" and "undo" in request.form
+        is_unsubscribed = bool({"this", "unsubscribed"} & {*found["reasons"]})
+        wanted = _wanted_languages(locale)
+        return pages.get_template(page.name).render(
+            state="subscribed" if is_undone else "unsubscribed" if is_unsubscribed else "asking",
+            can_undo="this" in found["reasons"],
+            stopped_by=next((each for each in _OTHER_REASONS if each in found["reasons"]), None),
+            category=category,
+            label=_label(settings, category, wanted),
+            locale=locale,
+            sender=_sender(found, usual_sender),
+            address=_masked(address),
+            **_in_their_language(wanted),
+        )
 
     @app.errorhandler(Exception)
     def failed(error: Exception) -> Response:
-        if isinstance(error, HTTPException):
-            return Response("Not found.\n", 404, mimetype="text/plain")
+        is_unknown = isinstance(error, HTTPException)
         # Flask's own log line would have the token in it.
-        if not isinstance(error, DatabaseError):
+        if not is_unknown and not isinstance(error, DatabaseError):
             log.error("request_failed", exc_info=error)
-        elif not isinstance(error, DatabaseDown):
+        elif not is_unknown and not isinstance(error, DatabaseDown):
             log.error("request_failed", error=str(error))
-        words = "This doesn't work at the moment. Please try again in a few minutes.\n"
-        return Response(words, 503, {"Retry-After": "60"}, mimetype="text/plain")
+        variables = _in_their_language(_wanted_languages(None))
+        text = own_pages.get_template(_OWN_PAGE.name).render(variables, state="unknown" if is_unknown else "later")
+        return Response(text, 404) if is_unknown else Response(text, 503, {"Retry-After": "60"})
 
     @app.after_request
     def with_headers(response: Response) -> Response:
@@ -68,3 +83,48 @@ def unsubscribe_app(database: Database, page: Path | None) -> Flask:
         return response
 
     return app
+
+
+def _pages_in(folder: Path) -> jinja2.Environment:
+    return jinja2.Environment(loader=jinja2.FileSystemLoader(folder, "utf-8-sig"), autoescape=True)
+
+
+def _set_subscribed(database: Database, subscription: Subscription, *, wanted: bool) -> None:
+    row_id, address, category, _ = subscription
+    if suppressions.set_subscribed(database, row_id, address, category, wanted=wanted):
+        facts = {"id": row_id, "address": address, "category": category}
+        if wanted:
+            log.info("unsubscribe_undone", **facts)
+        else:
+            log.info("feedback_received", kind="unsubscribed", **facts)
+
+
+def _wanted_languages(locale: str | None) -> tuple[str, ...]:
+    of_the_browser = [name[:40] for name, quality in request.accept_languages[:10] if quality]
+    return tuple(filter(None, [locale, *of_the_browser, "en"]))
+
+
+def _in_their_language(wanted: tuple[str, ...]) -> dict[str, object]:
+    language = languages.best(wanted, tuple(_WORDS)) or "en"
+    return {"language": language, "direction": languages.known(language).text_direction, "words": _WORDS[language]}
+
+
+def _label(settings: UnsubscribeSettings, category: str, wanted: tuple[str, ...]) -> str:
+    """A label for comments also serves acme:comments."""
+    labels, parts = {name.lower(): each for name, each in settings.labels.items()}, category.lower().split(":")
+    label = next(filter(None, (labels.get(":".join(parts[start:])) for start in range(len(parts)))), category)
+    return label if isinstance(label, str) else label[languages.best(wanted, tuple(label)) or next(iter(label))]
+
+
+def _sender(found: Found, usual: Mailbox | None) -> str:
+    sender = usual
+    with contextlib.suppress(InvalidMail):
+        written = header_of(found["raw_from"] or b"", "From") or found["sender"]
+        sender = next(iter(mailboxes("sender", written)), usual)
+    return (decoded_words(sender.name) or sender.address) if sender else ""
+
+
+def _masked(address: str) -> str:
+    """A mail may have been forwarded, so its link shows only enough for its owner to recognise."""
+    local_part, _, domain = address.rpartition("@")
+    return f"{local_part[: min(2, len(local_part) // 2)]}•••@{domain}"

@@ -32,7 +32,14 @@ def test_it_shows_each_mail_on_any_route_and_leaves_nothing_behind(tmp_path, rel
         with psycopg.connect(url) as connection:
             link = f"https://example.com/reset/{'x' * 200}"
             files = [notifyd.Attachment("a.pdf", b"%PDF")]
-            notifyd.enqueue(connection, recipient="ana@example.com", subject="Grüße", body_text=link, attachments=files)
+            notifyd.enqueue(
+                connection,
+                recipient="ana@example.com",
+                subject="Grüße",
+                body_text=link,
+                attachments=files,
+                category="news",
+            )
             notifyd.enqueue(connection, recipient="bo@example.com", body_text="\x1b[2J", route="Bulk")
             connection.execute("INSERT INTO notifyd.queue (recipient) VALUES ('nobody')")
         shown(rf"Subject: Grüße\nAttached: a.pdf \(application/pdf, 4 bytes\)\n\n{link}")
@@ -40,7 +47,8 @@ def test_it_shows_each_mail_on_any_route_and_leaves_nothing_behind(tmp_path, rel
         shown(r"message_rejected \(row 3\): recipient: 'nobody'")
         login, pages = shown(r"The pages are at: http://(.*)@(.*)").groups()
         page = fetch(f"http://{pages}mail/1", headers={"Authorization": f"Basic {b64encode(login.encode()).decode()}"})
-        assert link in page.text
+        assert (link in page.text, "Resend" in page.text) == (True, True)
+        assert fetch(re.search(r'href="(.*?)">Open its unsubscribe link', page.text)[1]).status == 200
     with pytest.raises(psycopg.OperationalError):
         psycopg.connect(url)
     assert relay.connections == 0

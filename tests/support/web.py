@@ -1,7 +1,9 @@
 """`notifyd web` as a process, plain HTTP requests to it, and nginx in front of it."""
 
 import contextlib
+import html
 import http.client
+import re
 import subprocess
 from base64 import b64encode
 from urllib.parse import urlsplit
@@ -58,3 +60,11 @@ def nginx(directory, authority, *, link_port, pages_port, webhooks_port=1):
             yield f"https://127.0.0.1:{port}"
         finally:
             process.terminate()
+
+
+def found(response):
+    return [int(each) for each in re.findall(r'href="mail/(-?\d+)"', response.text)]
+
+
+def words(page):
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", getattr(page, "text", page))).split())

@@ -2,6 +2,7 @@ import base64
 import contextlib
 import socket
 import ssl
+import tomllib
 
 import pytest
 from flask import Flask
@@ -11,8 +12,9 @@ from notifyd.web import serving
 from notifyd.web.serving import MAX_REQUEST_BYTES
 from tests.support import cases
 from tests.support.network import free_port
+from tests.support.site import ROOT
 from tests.support.waiting import until
-from tests.support.web import LOGIN, PASSWORD, fetch, nginx, start_web
+from tests.support.web import LOGIN, PASSWORD, fetch, nginx, start_web, words
 
 ONE_CLICK = {
     "application/x-www-form-urlencoded": "List-Unsubscribe=One-Click",
@@ -82,10 +84,12 @@ def test_the_link_outlives_retention_and_anything_else_is_a_plain_404(site, base
     site.configure(janitor={"retention": 0}, web={"listen": f"127.0.0.1:{free_port()}", "password": PASSWORD})
     site.run_once()
     start_web(site)
-    wrong = [link[:-1] + ("B" if link[-1] == "A" else "A"), link[:-64], f"{link}/", f"{link}%00"]
+    wrong = [link[:-1] + ("B" if link[-1] == "A" else "A"), link[:-64], f"{link}%00"]
     wrong += [base + path for path in ("/", "/u/", "/search", "/mail/1", "/static/pages.css", "/metrics", "//")]
     answers = [fetch(url, method, headers=LOGIN) for url in wrong for method in ("GET", "POST")] + [fetch(link, "PUT")]
-    assert ({(each.status, each.text) for each in answers}, listed(site)) == ({(404, "Not found.\n")}, [])
+    [(status, text)] = {(each.status, each.text) for each in answers}
+    assert (status, "viewport" in text, "Open it again from the mail" in text, listed(site)) == (404, True, True, [])
+    assert [fetch(link + end).status for end in (".", "/", ").")] == [200] * 3
     assert (fetch(link, "POST").status, len(listed(site)), site.count("messages"), site.count("feedback")) == (
         200,
         1,
@@ -102,9 +106,62 @@ def test_in_a_browser_with_the_keyboard_and_no_script(site, link, browser):
         page.get_by_role("button", name="Unsubscribe").click()
         page.get_by_role("heading", name="You are unsubscribed").wait_for()
         assert len(listed(site)) == 1
+        page.goto(link)
         page.keyboard.press("Tab"), page.keyboard.press("Enter")
         page.get_by_role("heading", name="That is undone").wait_for()
     assert (listed(site), site.count("feedback")) == ([], 0)
+
+
+def test_the_page_names_the_mail_in_its_language_or_else_the_browsers(site, relay, base, browser):
+    site.configure(smtp={"connections": 1}, unsubscribe={"labels": {"news": {"en": "Our news", "de": "Neuigkeiten"}}})
+    site.insert(category="acme:News", locale="de_AT", sender="Acme <hi@acme.example>")
+    site.insert(category="news", locale="ar"), site.insert(category="news", locale="zh-TW")
+    site.insert(category="news", locale="sw", raw=b"From: =?utf-8?q?B=C3=BCro?=\n <a@example.com>\n\nHi")
+    site.run_once()
+    start_web(site)
+    with browser.new_context(locale="fr-CA", viewport={"width": 320, "height": 640}) as context:
+        page, seen = context.new_page(), []
+        for mail in relay.mails:
+            page.goto(link_in(mail))
+            assert page.evaluate("document.documentElement.scrollWidth") <= 320
+            seen.append([page.evaluate("document.dir"), *page.locator("h1, dd").all_inner_texts()])
+    assert seen == [
+        ["ltr", "Abmelden", "Acme", "a•••@example.com", "Neuigkeiten"],
+        ["rtl", "إلغاء الاشتراك", "Shop", "a•••@example.com", "Our news"],
+        ["ltr", "取消訂閱", "Shop", "a•••@example.com", "Our news"],
+        ["ltr", "Se désabonner", "Büro", "a•••@example.com", "Our news"],
+    ]
+
+
+def test_every_language_has_every_text():
+    languages = tomllib.loads((ROOT / "notifyd/web/templates/unsubscribe.toml").read_text())
+    assert len({(*texts, *texts["because"]) for texts in languages.values()}) == 1
+    assert len(languages) >= 12
+
+
+def test_the_page_promises_no_mail_that_will_not_come(site, link):
+    start_web(site)
+    undo = {"method": "POST", "body": "undo=yes", "headers": {"Content-Type": "application/x-www-form-urlencoded"}}
+    assert "password reset, still comes" in words(fetch(link, "POST"))
+    assert "You will get this mail again" in words(fetch(link, **undo))
+    for reason, why in {"bounce": "came back", "unsubscribed": "from all topics", "blocked": "No mail at all"}.items():
+        site.sql("INSERT INTO notifyd.suppressions (address, reason) VALUES ('Ana@example.com', %s)", reason)
+        assert why in words(fetch(link, **undo))
+    assert "password reset" not in words(fetch(link, "POST"))
+
+
+def test_no_link_reaches_nginxs_log_while_the_web_process_is_down(site, authority, capfd):
+    tls = ssl.create_default_context(cafile=authority.file)
+    with nginx(site.directory, authority, link_port=free_port(), pages_port=free_port()) as url:
+        answer = fetch(f"{url}/unsubscribe/5ecret", "POST", tls=tls)
+        fetch(f"{url}/support/seen", tls=tls)
+    logged = capfd.readouterr().err
+    assert (answer.status, "few minutes" in answer.text, "5ecret" in logged, "seen" in logged) == (
+        503,
+        True,
+        False,
+        True,
+    )
 
 
 def test_a_sites_own_page(site, link):

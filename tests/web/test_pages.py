@@ -1,43 +1,18 @@
 import html
 import re
 from base64 import b64decode, b64encode
-from urllib.parse import urlencode
 
 import pytest
 
+from notifyd.web.masking import without_links
 from notifyd.web.searching import PAGE_ROWS
 from tests.support import cases
 from tests.support.network import free_port
-from tests.support.web import LOGIN, PASSWORD, fetch, nginx, start_web
+from tests.support.web import LOGIN, PASSWORD, fetch, found, nginx, words
 
 PIXEL = b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")
 HOSTILE = "<script>document.title = 'ran'</script><b>bold</b> \u202e"
 CONTENT_PATHS = ["mail/1/html", "mail/1/eml", "mail/1/attachments/1"]
-
-
-@pytest.fixture
-def serve(site):
-    def serve(**web):
-        site.configure(web={"listen": f"127.0.0.1:{(port := free_port())}", "password": PASSWORD, **web})
-        start_web(site)
-
-        def get(path="", expect=200, **query):
-            response = fetch(f"{get.url}{path}?{urlencode(query)}", headers=LOGIN)
-            assert response.status == expect, response.text
-            return response
-
-        get.port, get.url = port, f"http://127.0.0.1:{port}/"
-        return get
-
-    return serve
-
-
-def found(response):
-    return [int(each) for each in re.findall(r'href="mail/(-?\d+)"', response.text)]
-
-
-def words(response):
-    return " ".join(html.unescape(re.sub("<[^>]*>", " ", response.text)).split())
 
 
 def test_without_the_password_nothing_is_served(site, serve):
@@ -49,6 +24,9 @@ def test_without_the_password_nothing_is_served(site, serve):
     paths = ["", "search", "suppressions", "mail/1", "static/pages.css", "none", *CONTENT_PATHS]
     assert {fetch(get.url + path, headers=login).status for path in paths for login in logins} == {401}
     assert fetch(get.url, "POST", headers=LOGIN).status == 405
+    actions = ["erase", "mail/1/cancel", "mail/1/resend", "mail/1/try-now", "suppressions/1/remove"]
+    assert {fetch(get.url + path, "POST", headers=LOGIN).status for path in actions} == {404}
+    assert "button" not in get("mail/1").text.replace("<button>Find</button>", "")
 
 
 def test_without_show_bodies_no_address_yields_a_body_data_or_a_link(site, relay, serve):
@@ -86,6 +64,12 @@ def test_one_box_finds_a_mail_by_whatever_support_has(site, serve):
         "m1@example.com": [1],
         "READY invoice": [1],
         "3": [3, 1],
+        "ana@example.com ready": [],
+        "bo@example.org  ready": [2],
+        '"invoice 3"': [1],
+        "“3 invoice”": [],
+        "order=7": [2],
+        "ready order = 7": [2],
         "%": [2],
         "'; --": [],
     }.items():
@@ -93,7 +77,10 @@ def test_one_box_finds_a_mail_by_whatever_support_has(site, serve):
     assert found(get("search", q="ready", status="incomplete", route="bulk", since="1h", metadata="order=7")) == [2]
     assert "No mail matches" in words(get("search", key="none"))
     for bad in ({"since": "soon"}, {"status": "x"}, {"q": "\0"}, {"before": "9" * 30}):
-        assert f"{next(iter(bad))}: " in words(get("search", 400, **bad))
+        refusal = get("search", 400, subject="typed", **bad)
+        assert (f"{next(iter(bad)).capitalize()}: " in words(refusal), 'value="typed"' in refusal.text) == (True, True)
+    for since, until, ids in [("Yesterday", "today", [3, 2, 1]), ("3 days ago", "2 days", [])]:
+        assert found(get("search", since=since, until=until)) == ids
 
 
 def test_pages_of_results_have_addresses_of_their_own_however_far_apart_the_ids_are(site, serve):
@@ -116,7 +103,7 @@ def test_a_slow_database_cuts_a_page_short_and_it_says_so(site, serve):
             LANGUAGE sql IMMUTABLE AS 'SELECT ARRAY[public.slow()::text]'
     """)
     get = serve()
-    assert "The search was cut short" in words(get("search", q="ana@example.com"))
+    assert "This was cut short" in words(get("search", 503, q="ana@example.com"))
     with site.transaction("LOCK notifyd.audit"):
         assert "cut short" in words(fetch(get.url, headers=LOGIN))
 
@@ -138,7 +125,7 @@ def test_the_overview_and_the_story_say_what_the_commands_say(site, relay, serve
     for part in (
         "The route default is paused",
         "1 in the last day expired unsent",
-        "1 done",
+        "1 sent",
         "1 bounced",
         "451 4.7.1 Greylisted",
     ):
@@ -164,7 +151,9 @@ def test_in_a_browser_under_a_prefix_text_stays_text_and_a_mail_is_caged(site, r
         <meta http-equiv="refresh" content="0; url={outside}"><link rel="preconnect" href="{outside}">
         <style>@import "{outside}/a.css"; p {{ background: url({outside}/b) }}</style><iframe src="{outside}"></iframe>
         <p>Grüße <img id="logo" src="cid:logo"><img src="{outside}/c" onerror="document.title = 'ran'"></p>
-        <form action="{outside}"><button>Send</button></form><a href="{outside}/reset">Reset</a>"""
+        <form action="{outside}"><button>Send</button></form><a id="plain" href="{outside}/reset">Reset</a>
+        <svg><a xlink:href="{outside}/d"><set attributeName="href" to="{outside}/e"/><text y="20">In SVG</text></a>
+        <style><a href="{outside}/f"></style></svg>"""
     files = [{"filename": "logo.gif", "content_base64": b64encode(PIXEL).decode(), "content_id": "logo"}]
     files.append({"filename": "Übel.html", "content_base64": b64encode(HOSTILE.encode()).decode()})
     site.insert(
@@ -207,6 +196,99 @@ def test_in_a_browser_under_a_prefix_text_stays_text_and_a_mail_is_caged(site, r
             page.get_by_role("link", name="Übel.html").click()
         assert (download.value.suggested_filename, download.value.path().read_text()) == ("Übel.html", HOSTILE)
         page.goto(f"{url}/support/mail/1/html")  # outside its frame too
-        page.click("a")
+        assert outside not in str(page.eval_on_selector_all("a", "all => all.map(a => a.href.animVal ?? a.href)"))
+        page.click("#plain"), page.click("svg text")
         assert (page.title(), relay.connections) == ("", 0)
     assert b"Content-ID: <logo>" in get("mail/1/eml").data
+
+
+@pytest.mark.parametrize(
+    "quote",
+    [
+        "<https://example.com/reset/MQ/c3x9ab-5ecret>",
+        "https://example.com/r?token=5ecret",
+        "https%3A%2F%2Fexample.com%2Freset%2F5ecret",
+        "hxxps://example[.]com/5ecret",
+        "example.com/reset/5ecret",
+        "/reset/MQ/5ecret",
+        "https://example.com/reset/MQ/ c3x9ab-5ecret",
+        "https://ana:5ecret@example.com/",
+    ],
+)
+def test_a_quoted_link_is_hidden(quote):
+    shown = without_links(f"550 5.7.1 The link {quote} is listed in reset/body.html, 30 messages/m")
+    assert ("5ecret" in shown, shown.endswith("is listed in reset/body.html, 30 messages/m")) == (False, True)
+
+
+def test_no_page_shows_a_quoted_link_and_a_key_stays_as_it_is(site, relay, serve):
+    quote, key = "Bad link https://example.com/reset/5ecret", f"invoice/{'ab12' * 16}"
+    relay.on("dot", f"554 5.7.1 {quote}", to="bo@example.com")
+    site.insert(idempotency_key=key), site.insert("bo@example.com", cc="cy@example.com")
+    site.run_once()
+    site.sql("SELECT notifyd.report(%s, 'ana@example.com', 'bounced', true, %s)", site.row(1).message_id, quote)
+    get = serve()
+    for path in ("", "search", "mail/1", "mail/2", "suppressions"):
+        assert ("5ecret" in get(path).text, "Bad link https://example.com/…" in get(path).text) == (False, True)
+    assert (f'value="{key}"' in get("search", q=key).text, key in get("mail/1").text) == (True, True)
+
+
+def test_each_problem_leads_to_its_mails_and_status_names_it_too(site, relay, serve):
+    site.configure(routes={"bulk": {"host": "127.0.0.1", "port": relay.port, "security": "none"}})
+    sent = [site.insert(), site.insert()]
+    site.run_once()
+    relay.script = lambda step: step.stage == "RCPT" and "user" in step.argument and f"451 Busy, id {id(step)}"
+    site.insert_many(5), site.insert(template="gone")
+    site.run_once()
+    for each in sent:
+        site.sql("SELECT notifyd.report(%s, 'ana@example.com', 'bounced')", site.row(each).message_id)
+    site.sql("UPDATE notifyd.feedback SET created_at = now() - interval '2 days' WHERE row_id = 1")
+    late = site.insert(route="bulk", send_after="2020-01-01")
+    site.insert(route="bulk", send_after="2999-01-01")
+    get = serve()
+    links = {
+        words(text): html.unescape(to) for to, text in re.findall(r'(?s)<a href="(search.*?)">(.*?)</a>', get().text)
+    }
+    for start, ids in {
+        "5 mails failed": [7, 6, 5, 4, 3],
+        "1 mail failed": [8],
+        "Mail on the route bulk": [late],
+        "1 bounced": [2],
+        "notifyd is not running": [10, 9, 8, 7, 6, 5, 4, 3],
+    }.items():
+        [link] = [to for text, to in links.items() if text.startswith(start)]
+        assert found(fetch(get.url + link, headers=LOGIN)) == ids
+    assert len(site.json("status")["problems"]) == site.cli("status").stdout.count("\nproblem") == 4
+    site.cli("pause")
+    assert re.search(r"bulk paused 1 1 0 \d+d", words(get()))
+
+
+def test_a_story_says_what_a_suppression_and_a_digest_did(site, relay, serve):
+    site.cli("suppressions", "add", "ana@example.com", "--detail", "By phone")
+    relay.on("RCPT", "550 5.1.1 No such user", to="bo@example.com")
+    site.insert(), site.insert(category="news")
+    for address in 2 * ["bo@example.com", "cy@example.com"]:
+        site.insert(address, digest_key="k")
+    site.run_once()
+    digest = site.row(site.row(4).merged_into)
+    site.sql("SELECT notifyd.report(%s, 'cy@example.com', 'bounced', false, 'Mailbox full')", digest.message_id)
+    get = serve()
+    assert "did not stop this mail. By phone See the suppression" in words(get("mail/1"))
+    assert ("That stopped this mail" in words(get("mail/2")), "notice warn" in get("mail/1").text) == (True, False)
+    assert "The digest: Rejected: 550 5.1.1" in words(get("mail/3"))
+    assert "The digest: Bounced for cy@example.com: Mailbox full" in words(get("mail/4"))
+    site.sql("DELETE FROM notifyd.audit WHERE id = %s", digest.id)
+    assert f'href="{digest.id}"' not in get("mail/4").text
+
+
+def test_words_show_as_the_customer_saw_them(site, serve):
+    subject = "8:30\u202fAM 請求書\u300012月 Silben\xadtrennung 👩\u200d💻 می\u200cخواهم"
+    site.insert(subject=subject, body_text=subject)
+    parts = "--b\n\nThe body\n--b\nContent-Disposition: inline; filename=terms.txt\n\nThe terms\n--b--\n"
+    raw = f"Subject: =?utf-8?q?Gr=C3=BC=C3=9Fe?= invoice\nContent-Type: multipart/mixed; boundary=b\n\n{parts}"
+    site.insert(subject=None, body_text=None, raw=raw.encode())
+    get = serve(show_bodies=True)
+    assert (get("mail/1").text.count(subject), site.cli("show", 1, "--body").stdout.count(subject)) == (3, 2)
+    assert "Grüße invoice" in get("search", q="invoice").text
+    assert ("The terms" in get("mail/2").text, get("mail/2/attachments/1").text) == (False, "The terms")
+    site.run_once()
+    assert found(get("search", q="grüße")) == [2]

@@ -1,0 +1,30 @@
+"""Hiding the links that a relay or a bounce may quote from a mail. Whoever has a reset link can use it."""
+
+import re
+
+from notifyd.model.text import words
+
+_WORD = re.compile(r"\S+")
+_LINK = words(
+    r"(?:[:\]]|%3A)(?:\\?/|%2F){2}",  # a scheme, also percent-encoded or defanged
+    r"\.\]?[a-z]{2,20}(?::\d{1,5})?(?:/|%2F|\?)",  # a host with a path
+    r"^\W{0,3}/[^/]{1,200}/",  # a bare path
+    r"(?:[?&]|%3F)\w{1,40}(?:=|%3D)|token=",
+)
+_SCHEME_AND_HOST = re.compile(r"\W{0,3}https?://[a-z0-9.-]{1,60}(?=[:/?])", re.IGNORECASE)
+_MAY_CONTINUE = re.compile(r"[/=&?%]|\d|[a-z][A-Z]|[\w-]{20}")
+
+
+def without_links(text: str | None) -> str:
+    """Only a link's host stays. A long link may have been broken over lines, so such words after it go too."""
+    follows_a_link = False
+
+    def masked(word: re.Match[str]) -> str:
+        nonlocal follows_a_link
+        if _LINK.search(word[0]):
+            follows_a_link = True
+            return f"{start[0]}/…" if (start := _SCHEME_AND_HOST.match(word[0])) else "…"
+        follows_a_link = follows_a_link and bool(_MAY_CONTINUE.search(word[0]))
+        return "…" if follows_a_link else word[0]
+
+    return _WORD.sub(masked, text or "")

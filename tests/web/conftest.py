@@ -1,0 +1,22 @@
+from urllib.parse import urlencode
+
+import pytest
+
+from tests.support.network import free_port
+from tests.support.web import LOGIN, PASSWORD, fetch, start_web
+
+
+@pytest.fixture
+def serve(site):
+    def serve(**web):
+        site.configure(web={"listen": f"127.0.0.1:{(port := free_port())}", "password": PASSWORD, **web})
+
+        def get(path="", expect=200, **query):
+            response = fetch(f"{get.url}{path}?{urlencode(query)}", headers=LOGIN)
+            assert response.status == expect, response.text
+            return response
+
+        get.process, get.port, get.url = start_web(site), port, f"http://127.0.0.1:{port}/"
+        return get
+
+    return serve

@@ -1,0 +1,83 @@
+import re
+from urllib.parse import urlencode, urljoin
+
+import pytest
+
+from tests.support.network import free_port
+from tests.support.web import LOGIN, PASSWORD, fetch, nginx, words
+
+FORM = LOGIN | {"Content-Type": "application/x-www-form-urlencoded"}
+
+
+def form_of(get, path, **query):
+    """Returns a function that sends it, and gives the words of the page that follows."""
+    hidden = dict(re.findall(r'type="hidden" name="(\w+)" value="(.*?)"', get(path, **query).text))
+
+    def press(headers=None, **fields):
+        response = fetch(get.url + path, "POST", urlencode(hidden | fields), FORM | (headers or {}))
+        if response.status != 303:
+            return response.status
+        return words(fetch(urljoin(get.url + path, response.headers["Location"]), headers=LOGIN))
+
+    return press
+
+
+@pytest.mark.parametrize("token", ["", "wrong"])
+def test_neither_another_site_nor_a_get_can_act(site, serve, token):
+    site.insert(status="done"), site.insert(send_after="2999-01-01")
+    site.cli("suppressions", "add", "ana@example.com")
+    get, before = serve(actions=True), site.rows()
+    for path in ("mail/1/resend", "mail/2/cancel", "mail/2/try-now", "suppressions/1/remove", "erase"):
+        assert form_of(get, path, address="ana@example.com")(token=token) == 403
+    assert (site.rows(), site.count("suppressions"), get.process.events("page_action")) == (before, 1, [])
+    assert "Call us" not in get("", said="Call us").text
+
+
+def test_pressing_twice_does_no_harm_and_each_press_is_logged(site, relay, serve):
+    site.insert(), site.insert(send_after="2999-01-01"), site.insert("bo@example.com", send_after="2999-01-01")
+    site.cli("suppressions", "add", "cy@example.com")
+    site.run_once()
+    get = serve(actions=True, user_header="X-User")
+    for path, first, second in [
+        ("mail/1/resend", "Queued again", "Nothing was queued"),
+        ("mail/2/cancel", "Cancelled.", "Was cancelled already"),
+        ("mail/3/try-now", "It will be tried now", "Nothing was changed"),
+        ("suppressions/1/remove", "Removed: cy@example.com", "removed already"),
+    ]:
+        press = form_of(get, path)
+        assert first in press({"X-User": "flo"})
+        site.run_once()
+        assert second in press()
+    assert relay.received() == {"ana@example.com": 2, "bo@example.com": 1}
+    assert form_of(get, "mail/1/resend")(to="eve@example.com") == 403  # the content is hidden
+
+    press = form_of(get, "erase", address="bo@example.com")
+    assert ("Finished mail, erased: 1" in press(), "No mail names" in press()) == (True, True)
+    logged = get.process.events("page_action")
+    assert [(each["action"], each["user"]) for each in logged[:2]] == [("resend", "flo"), ("resend", "notifyd")]
+    assert (len(logged), "bo@" in str(logged)) == (10, False)
+
+
+def test_in_a_browser_on_a_phone_an_invoice_goes_to_a_corrected_address(site, relay, serve, browser, authority):
+    site.insert("ana@exmaple.example", cc="bo@example.com", body_html="<p style='height: 2000px'>Long</p>")
+    site.run_once()
+    get = serve(actions=True, show_bodies=True)
+    options = {"ignore_https_errors": True, "viewport": {"width": 360, "height": 700}}
+    with (
+        nginx(site.directory, authority, link_port=free_port(), pages_port=get.port) as url,
+        browser.new_context(http_credentials={"username": "notifyd", "password": PASSWORD}, **options) as context,
+    ):
+        page = context.new_page()
+        page.goto(f"{url}/support/mail/1")
+        assert page.frames[1].evaluate("innerHeight") > 2000
+        page.get_by_role("link", name="Resend").click()
+        page.get_by_label("only to this address").fill("ana@")
+        page.get_by_role("button", name="Send again").click()
+        assert "can't be used" in page.get_by_role("alert").inner_text()
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        page.get_by_label("only to this address").fill("ana@example.com")
+        page.get_by_role("button", name="Send again").click()
+        assert "Queued again" in page.get_by_role("status").inner_text()
+        page.reload()
+    site.run_once()
+    assert [(mail.recipients, mail.message["Cc"]) for mail in relay.mails[1:]] == [(["ana@example.com"], None)]
