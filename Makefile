@@ -7,7 +7,7 @@ demo: .venv/installed  ## a few mails through a throwaway PostgreSQL and inbox
 	@scripts/need postgresql
 	@$(BIN)/notifyd demo
 
-dev: .venv/installed  ## a database to queue mail on, and an inbox that shows it
+dev: .venv/installed  ## a database to queue mail on, and an inbox; ARGS="--templates FOLDER" for your own
 	@scripts/need postgresql
 	@$(BIN)/notifyd dev $(ARGS)
 

@@ -23,7 +23,8 @@ DEFINER = "LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_te
 TABLES = f"""
 ALTER TABLE notifyd.outages ADD COLUMN IF NOT EXISTS holds jsonb NOT NULL DEFAULT '[]';
 ALTER TABLE notifyd.queue
-    ADD COLUMN IF NOT EXISTS tag text, ADD COLUMN IF NOT EXISTS awaits_receipt boolean NOT NULL DEFAULT false;
+    ADD COLUMN IF NOT EXISTS tag text, ADD COLUMN IF NOT EXISTS awaits_receipt boolean NOT NULL DEFAULT false,
+    ADD COLUMN IF NOT EXISTS digest_group bigint;
 ALTER TABLE notifyd.audit ADD COLUMN IF NOT EXISTS tag text;
 ALTER TABLE notifyd.feedback DROP CONSTRAINT feedback_kind_is_known, ADD CONSTRAINT feedback_kind_is_known
     CHECK (kind IN ('delivered', 'bounced', 'delayed', 'complained', 'unsubscribed')) NOT VALID;
@@ -275,7 +276,15 @@ DROP FUNCTION IF EXISTS {OLD_RECORD};
 # Each look-up reads a GIN index's pending list, so that is kept short.
 SHORT_LIST = "WITH (gin_pending_list_limit = 256)"
 BY_REPLY = f"USING gin (notifyd.reply_words(attempts)) {SHORT_LIST} WHERE attempts <> '[]'"
+IN_ANY_CASE = ("recipient", "cc", "bcc", "reply_to", "sender", "return_path", "category", "replace(locale, '_', '-')")
+GROUP_HASH = f"""hash_array_extended(ARRAY[
+    digest_key, coalesce(nullif(lower(btrim(substr(route, 1, 100))), ''), 'default'), btrim(coalesce(template, '')),
+    {", ".join(f"lower(btrim(coalesce({each}, '')))" for each in IN_ANY_CASE)}
+], 0)"""
 INDEXES = {
+    "queue_digest_members": f"ON notifyd.queue ({GROUP_HASH})"
+    " WHERE status = 'incomplete' AND digest_key <> '' AND digest_lead IS NULL",
+    "queue_unsent_digests": "ON notifyd.queue (digest_group) WHERE status = 'incomplete' AND digest_group IS NOT NULL",
     "queue_addressees": f"ON notifyd.queue USING gin (notifyd.addressees(recipient, cc, bcc)) {SHORT_LIST}",
     "queue_message_id": "ON notifyd.queue (hashtextextended(message_id, 0)) WHERE message_id IS NOT NULL",
     **{f"{table}_tag": f"ON notifyd.{table} (tag) WHERE tag IS NOT NULL" for table in ("queue", "audit")},
@@ -308,6 +317,7 @@ def index_and_validate(how: str) -> None:
         if name in unfinished:
             op.execute(f"DROP INDEX {how} notifyd.{name}")
         op.execute(f"CREATE INDEX {how} IF NOT EXISTS {name} {definition}")
+    op.execute(f"DROP INDEX {how} IF EXISTS notifyd.queue_digest_groups")
     op.execute("ALTER TABLE notifyd.feedback VALIDATE CONSTRAINT feedback_kind_is_known")
 
 
@@ -319,7 +329,8 @@ def downgrade() -> None:
         DROP TABLE notifyd.receipts;
         DROP VIEW notifyd.messages;
         CREATE VIEW notifyd.messages AS SELECT;
-        ALTER TABLE notifyd.queue DROP COLUMN tag, DROP COLUMN awaits_receipt;
+        ALTER TABLE notifyd.queue DROP COLUMN tag, DROP COLUMN awaits_receipt, DROP COLUMN digest_group;
+        CREATE INDEX queue_digest_groups ON notifyd.queue (id) WHERE false;
         ALTER TABLE notifyd.audit DROP COLUMN tag;
         DELETE FROM notifyd.outages WHERE reason = '';
         ALTER TABLE notifyd.outages DROP COLUMN holds;

@@ -82,10 +82,11 @@ def _template_findings(settings: Settings) -> Iterator[Finding]:
         return
     from notifyd.templates.rendering import Templates, trials
 
-    results = dict(trials(Templates(settings.templates.path, settings.templates.locale)))
-    errors = dict.fromkeys(filter(None, results.values()))
-    yield from (Finding("templates", False, error) for error in errors)
-    if not errors:
+    results = list(trials(Templates(settings.templates.path, settings.templates.locale)))
+    yield from dict.fromkeys(
+        Finding("templates", ok, f"{what}: {detail}" if ok else detail) for what, ok, detail in results if detail
+    )
+    if all(each.ok for each in results):
         yield Finding("templates", True, f"{len(results)} files and examples in {settings.templates.path}")
 
 

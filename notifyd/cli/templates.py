@@ -24,15 +24,16 @@ def check(folder: FolderOption = None, config: ConfigOption = None, json: JsonOp
     """Compile every file, and render each example.json."""
     from notifyd.templates.rendering import trials
 
-    results = dict(trials(_templates(folder, config)))
-    if not results:
+    if not (results := list(trials(_templates(folder, config)))):
         raise Failure("the folder has no .txt or .html file")
+    ok = all(each.ok for each in results)
     if json:
-        checks = [{"check": name, "ok": not error, "detail": error} for name, error in results.items()]
-        output.as_json({"ok": not any(results.values()), "checks": checks})
+        output.as_json({"ok": ok, "checks": [each._asdict() for each in results]})
     else:
-        output.lines(f"FAILED  {name}: {error}" if error else f"ok      {name}" for name, error in results.items())
-    if any(results.values()):
+        output.lines(
+            f"{'ok' if each.ok else 'FAILED':8}{': '.join(filter(None, [each.check, each.detail]))}" for each in results
+        )
+    if not ok:
         raise typer.Exit(FAILED)
 
 

@@ -10,7 +10,7 @@ from notifyd.config.relays import RelaySettings
 from notifyd.config.settings import DEFAULT_MAX_SIZE, CommonSettings, DkimSettings
 from notifyd.mail import content as columns
 from notifyd.mail.compose import Composer, Mail, Stamp
-from notifyd.mail.content import Content, RenderingFailed
+from notifyd.mail.content import Content, InvalidMail, RenderingFailed
 from notifyd.mail.reading import subject_of
 from notifyd.model.addresses import Mailbox, Recipients
 from notifyd.store.database import Database
@@ -61,6 +61,12 @@ class Builder:
         supplied = {"unsubscribe_url": url} if self._settings.unsubscribe.url and content.category else {}
         rendering = self._templates.render(content, supplied)
         return Draft(Content._make((content._asdict() | rendering).values()), people, rendering, url)
+
+    def can_render(self, content: Content) -> bool:
+        try:
+            return bool(self._templates.render(content, {"unsubscribe_url": self._settings.unsubscribe.url}))
+        except (InvalidMail, RenderingFailed):
+            return False
 
     def build(
         self,

@@ -70,7 +70,8 @@ class Crew:
     def merger(self) -> "Merger":
         from notifyd.digests.merger import Merger
 
-        return Merger(self._database, max_age=self._settings.retry.max_age, on_merged=self._on_requeued)
+        renders = Builder(self._settings, self._database, None).can_render
+        return Merger(self._database, renders, max_age=self._settings.retry.max_age, on_merged=self._on_requeued)
 
     def start_thread(self, name: str, work: Callable[[], None]) -> threading.Thread:
         def supervised() -> None:

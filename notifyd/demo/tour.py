@@ -29,8 +29,8 @@ INSERT INTO notifyd.queue (recipient, subject, body_text) VALUES
 INSERT INTO notifyd.queue (recipient, template, locale, data) VALUES
     ('di@example.com', 'reset', 'de', '{"name": "Di", "url": "https://example.com/reset/3f9a1c"}');
 
-INSERT INTO notifyd.queue (recipient, template, digest_key, send_after, data)
-SELECT 'ed@example.com', 'comments', 'ticket-7', now() + interval '2 seconds', jsonb_build_object(
+INSERT INTO notifyd.queue (recipient, template, category, digest_key, send_after, data)
+SELECT 'ed@example.com', 'comments', 'comments', 'ticket-7', now() + interval '2 seconds', jsonb_build_object(
     'ticket', '#7', 'url', 'https://example.com/tickets/7', 'author', 'Flo', 'text', 'Comment ' || n
 ) FROM generate_series(1, 3) AS n;"""
 _SETTINGS = {"processor.interval": "2s", "retry.base_delay": "1s", "janitor.interval": "2s"}

@@ -1,51 +1,76 @@
 """Merges the groups that are due. It has a thread of its own, so that a large group doesn't delay sending."""
 
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 
 from notifyd.digests import statements
+from notifyd.digests.items import Renders, unrenderable
 from notifyd.model.rows import Status
 from notifyd.runtime import metrics
 from notifyd.runtime.log import log
 from notifyd.store import refusals
-from notifyd.store.database import Database, DatabaseDown, DatabaseError
+from notifyd.store.database import Database, DatabaseDown, DatabaseError, Passing
 from notifyd.store.refusals import SetAside
 
 _WAIT_AFTER_A_REFUSAL = 60
+_WAIT_AFTER_A_PASSING_ERROR = 2
 
 
 class Merger:
-    def __init__(self, database: Database, *, max_age: float, on_merged: Callable[[], None]) -> None:
+    def __init__(self, database: Database, renders: Renders, *, max_age: float, on_merged: Callable[[], None]) -> None:
         self._database = database
+        self._renders = renders
         self._max_age = max_age
         self._on_merged = on_merged
-        self._set_aside = SetAside(database, "merged", seconds=_WAIT_AFTER_A_REFUSAL)
+        self._refused_rows = SetAside(database, "merged", seconds=_WAIT_AFTER_A_REFUSAL)
+        self._put_off = SetAside(database, "merged", seconds=_WAIT_AFTER_A_PASSING_ERROR)
+        self._rests_until = 0.0
 
     def merge_due(self, routes: Callable[[], Sequence[str]]) -> None:
         """`routes` is called again before each batch."""
         last: list[int] = []
         try:
-            while (ids := statements.due(self._database, routes(), excluding=self._set_aside.ids())) != last:
+            while time.monotonic() >= self._rests_until and (ids := self._due(routes())) not in ([], last):
                 last = ids  # stop when a pass makes no progress
-                if ids:
-                    self._merge(ids)
+                self._merge(ids)
         except DatabaseDown:
             pass  # already logged; the next run tries again
         except DatabaseError as error:
+            self._rests_until = time.monotonic() + _WAIT_AFTER_A_PASSING_ERROR
             log.error("job_failed", job="processor", error=str(error))
+
+    def _due(self, routes: Sequence[str]) -> list[int]:
+        began = time.monotonic()
+        ids = statements.due(self._database, routes, excluding=self._refused_rows.ids() + self._put_off.ids())
+        if not ids:  # it may have passed over very many rows whose last digest still waits
+            self._rests_until = began + 10 * (time.monotonic() - began)
+        return ids
 
     def _merge(self, due: list[int]) -> None:
         def merge(only: Sequence[int] | None) -> None:
-            for digest in statements.merge(self._database, due if only is None else only, max_age=self._max_age):
+            ids, newest = due if only is None else only, statements.newest_id(self._database)
+            while self._set_apart_unrenderable(ids):  # further rows move up into those that are shown
+                pass
+            for digest in statements.merge(self._database, ids, newest=newest, max_age=self._max_age):
                 metrics.outcomes.labels(Status.MERGED).inc(digest["count"])
                 log.info("digest_merged", **digest)
             self._on_merged()
 
         refusals.bisect_failed_batch(merge, lambda: due, self._refused)
 
+    def _set_apart_unrenderable(self, ids: Sequence[int]) -> bool:
+        """Each goes alone, and so waits alone, with its reason."""
+        groups = statements.items(self._database, ids, max_age=self._max_age)
+        bad = [row_id for rows in groups for row_id in unrenderable(rows, self._renders)]
+        return sum(statements.send_unmerged(self._database, row_id) for row_id in bad) > 0
+
     def _refused(self, row_id: int, error: DatabaseError) -> None:
-        """An application's trigger or constraint refused the digest, so the row is sent as a single mail."""
-        self._set_aside.refused(row_id, error)
+        """If an application's trigger or constraint refused the digest, the row is sent as a single mail."""
+        if isinstance(error, Passing):
+            self._put_off.refused(row_id, error)
+            return
+        self._refused_rows.refused(row_id, error)
         with contextlib.suppress(DatabaseError):  # then the row waits, and is tried again
             statements.send_unmerged(self._database, row_id)
         self._on_merged()

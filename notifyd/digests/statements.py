@@ -1,10 +1,20 @@
-"""Merging, in one statement. However large a group is, the daemon never loads its rows."""
+"""Merging, in one statement. However large a group is, the daemon loads no more of its rows than a digest shows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from notifyd.mail.content import LONG_NUMBER
 from notifyd.store.database import Database, Found, by_index
-from notifyd.store.fragments import COLLECTING, DIGEST_BUCKET, IN_A_GROUP, MAY_HAVE_GONE, ROUTE, UNLESS_LOCKED, WAITING
+from notifyd.store.fragments import (
+    COLLECTING,
+    GROUP,
+    GROUP_HASH,
+    IN_A_GROUP,
+    MAY_HAVE_GONE,
+    ROUTE,
+    UNLESS_LOCKED,
+    UNSENT_DIGEST,
+    WAITING,
+)
 from notifyd.store.schema import IS_CURRENT
 from notifyd.store.states import OVERDUE
 
@@ -17,11 +27,6 @@ MAX_TEXT_BYTES = 100_000
 _DUE_AT_ONCE = 100
 _LOCK = int.from_bytes(b"notifydD")
 
-_IN_ANY_CASE = ("recipient", "cc", "bcc", "reply_to", "sender", "return_path", "category", "replace(locale, '_', '-')")
-_GROUP = f"""ARRAY[
-    digest_key, {ROUTE}, btrim(coalesce(template, '')),
-    {", ".join(f"lower(btrim(coalesce({each}, '')))" for each in _IN_ANY_CASE)}
-]"""
 _JOINABLE = f"""(
     digest_key <> '' AND raw IS NULL AND coalesce(body_html, '') = ''
     AND (attachments IS NULL OR pg_column_size(attachments) < 100 AND attachments IN ('[]', 'null'))
@@ -42,45 +47,61 @@ _FROM_THE_FIRST = (
     "recipient, cc, bcc, reply_to, sender, return_path, headers, route, category, template, locale, metadata"
 )
 
+# While a group's last digest waits for the relay, its next rows go on collecting. Else they would pile up as mails.
 _DUE = f"""
     SELECT due.id FROM unnest(%(routes)s::text[]) AS name, LATERAL (
         SELECT id FROM notifyd.queue
         WHERE {COLLECTING} AND {ROUTE} = name AND due_at <= now() AND id <> ALL(%(excluding)s::bigint[])
+            AND NOT EXISTS (
+                SELECT FROM (
+                    SELECT digest_group FROM notifyd.queue
+                    WHERE {UNSENT_DIGEST} AND tries_spent = 0 AND NOT awaits_receipt AND send_after <= now()
+                ) AS earlier WHERE earlier.digest_group = {GROUP_HASH} OFFSET 0
+            )
         ORDER BY due_at LIMIT {_DUE_AT_ONCE} {UNLESS_LOCKED}
     ) AS due
 """
+_DUE_ROWS = f"""
+    SELECT id, {GROUP_HASH} AS bucket, {GROUP} AS alike, {_JOINABLE} AS is_joinable FROM notifyd.queue
+    WHERE id = ANY(%(ids)s::bigint[]) AND ({COLLECTING} AND due_at <= now()) IS TRUE AND {IS_CURRENT}
+"""
+_MEMBER = f"{IN_A_GROUP} AND {GROUP_HASH} = bucket AND {GROUP} = alike AND ({WAITING}) IS TRUE AND {_JOINABLE}"
+_SHOWN_IDS = by_index(f"""
+    SELECT ARRAY(SELECT id FROM notifyd.queue WHERE {_MEMBER} ORDER BY created_at, id LIMIT {MAX_ITEMS}) AS ids
+    FROM (
+        SELECT DISTINCT bucket, alike FROM ({_DUE_ROWS} AND btrim(template) <> '') AS due WHERE is_joinable
+    ) AS kinds
+""")
+_ITEMS = by_index(f"""
+    SELECT id, template, locale, subject, ({_DATA})::text AS data FROM notifyd.queue
+    WHERE id = ANY(%(ids)s::bigint[]) ORDER BY created_at, id
+""")
 # The advisory lock lets one daemon merge at a time. Otherwise two could each lock a part of one group.
 _MERGE = by_index(f"""
     SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off;
     SELECT pg_advisory_xact_lock({_LOCK});
-    WITH due AS MATERIALIZED (
-        SELECT id, {DIGEST_BUCKET} AS bucket, {_GROUP} AS alike, {_JOINABLE} AS is_joinable FROM notifyd.queue
-        WHERE id = ANY(%(ids)s::bigint[]) AND ({COLLECTING} AND due_at <= now()) IS TRUE AND {IS_CURRENT}
-        {UNLESS_LOCKED}
-    ),
+    WITH due AS MATERIALIZED ({_DUE_ROWS} {UNLESS_LOCKED}),
     groups AS MATERIALIZED (
-        SELECT summed.* FROM (SELECT DISTINCT bucket, alike FROM due WHERE is_joinable) AS kinds, LATERAL (
+        SELECT bucket, summed.* FROM (SELECT DISTINCT bucket, alike FROM due WHERE is_joinable) AS kinds, LATERAL (
             SELECT array_agg(id ORDER BY created_at, id) AS ids, max(priority) AS top_priority,
                 max(retries_left) AS most_tries, bool_and(resend_if_uncertain) AS may_resend,
                 nullif(max(coalesce(expires_at, 'infinity')), 'infinity') AS last_expiry
             FROM (
                 SELECT id, created_at, priority, retries_left, resend_if_uncertain, expires_at FROM notifyd.queue
-                WHERE {IN_A_GROUP} AND {DIGEST_BUCKET} = bucket AND {_GROUP} = alike AND ({WAITING}) IS TRUE
-                    AND {_JOINABLE}
-                LIMIT {MAX_ROWS} {UNLESS_LOCKED}
+                WHERE {_MEMBER} AND id + 0 <= %(newest)s LIMIT {MAX_ROWS} {UNLESS_LOCKED}
             ) AS members
         ) AS summed
     ),
     digests AS (
         INSERT INTO notifyd.queue (
             {_FROM_THE_FIRST}, subject, body_text, data,
-            priority, retries_left, resend_if_uncertain, expires_at, digest_lead
+            priority, retries_left, resend_if_uncertain, expires_at, digest_lead, digest_group
         )
         SELECT {_FROM_THE_FIRST},
             CASE WHEN has_template THEN subject ELSE concat_ws(' ', subject, '(+' || size - 1 || ' more)') END,
             CASE WHEN NOT has_template THEN texts END,
             CASE WHEN has_template THEN {_DATA} || jsonb_build_object('items', items, 'count', size) END,
-            top_priority, most_tries, may_resend, last_expiry, first.id
+            top_priority, most_tries, may_resend, last_expiry, first.id, bucket
         FROM groups, cardinality(ids) AS size,
             LATERAL (
                 SELECT *, btrim(template) <> '' IS TRUE AS has_template FROM notifyd.queue WHERE id = ids[1] OFFSET 0
@@ -98,7 +119,8 @@ _MERGE = by_index(f"""
         FROM digests JOIN groups ON ids[1] = digests.digest_lead, unnest(ids) AS member WHERE queue.id = member
     ),
     alone AS (
-        UPDATE notifyd.queue SET digest_lead = id WHERE id = ANY(ARRAY(
+        UPDATE notifyd.queue SET digest_lead = id, digest_group = CASE WHEN {_JOINABLE} THEN {GROUP_HASH} END
+        WHERE id = ANY(ARRAY(
             SELECT id FROM due WHERE NOT is_joinable UNION ALL SELECT ids[1] FROM groups WHERE cardinality(ids) = 1
         ))
     )
@@ -106,7 +128,7 @@ _MERGE = by_index(f"""
 """)
 _SEND_UNMERGED = f"""
     UPDATE notifyd.queue SET digest_lead = id
-    WHERE id = (SELECT id FROM notifyd.queue WHERE id = %(id)s AND {COLLECTING} {UNLESS_LOCKED})
+    WHERE id = (SELECT id FROM notifyd.queue WHERE id = %(id)s AND {COLLECTING} {UNLESS_LOCKED}) RETURNING id
 """
 
 
@@ -115,10 +137,21 @@ def due(database: Database, routes: Sequence[str], *, excluding: Sequence[int]) 
     return [row["id"] for row in found]
 
 
-def merge(database: Database, ids: Sequence[int], *, max_age: float) -> list[Found]:
+def newest_id(database: Database) -> int:
+    return int(database.value("SELECT coalesce(max(id), 0) FROM notifyd.queue"))
+
+
+def items(database: Database, ids: Sequence[int], *, max_age: float) -> Iterator[list[Found]]:
+    """For each group of these rows that has a template and several rows: those that its digest would show."""
+    for group in database.execute(_SHOWN_IDS, {"ids": list(ids), "max_age": max_age}, slow=True):
+        if len(group["ids"]) > 1:
+            yield database.execute(_ITEMS, group, slow=True)
+
+
+def merge(database: Database, ids: Sequence[int], *, newest: int, max_age: float) -> list[Found]:
     """Merges each of these rows with its group, or marks it to be sent as a single mail. Returns the new digests."""
-    return database.execute(_MERGE, {"ids": list(ids), "max_age": max_age}, slow=True)
+    return database.execute(_MERGE, {"ids": list(ids), "newest": newest, "max_age": max_age}, slow=True)
 
 
-def send_unmerged(database: Database, row_id: int) -> None:
-    database.execute(_SEND_UNMERGED, {"id": row_id})
+def send_unmerged(database: Database, row_id: int) -> bool:
+    return bool(database.execute(_SEND_UNMERGED, {"id": row_id}))

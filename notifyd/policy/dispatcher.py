@@ -77,6 +77,9 @@ class Dispatcher:
     def routes_worth_waiting_for(self, now: float) -> set[str]:
         return {relay.route for relay in self._active() if relay.is_worth_waiting_for(now)}
 
+    def reachable_routes(self, _now: float) -> set[str]:
+        return {relay.route for relay in self._active() if not relay.outage}
+
     def seconds_until_tick(self, now: float) -> float:
         return min(relay.seconds_until_tick(now) for relay in self.relays.values())
 

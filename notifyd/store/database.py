@@ -55,15 +55,20 @@ class NotPermitted(DatabaseError):
     """The role lacks a GRANT."""
 
 
-class TimedOut(DatabaseError):
+class Passing(DatabaseError):
+    """The same statement may well work later, as after a deadlock or a full disk."""
+
+
+class TimedOut(Passing):
     """The statement ran into statement_timeout."""
 
 
-class Locked(DatabaseError):
+class Locked(Passing):
     """The statement ran into lock_timeout."""
 
 
 _KINDS: dict[str | None, type[DatabaseError]] = {"42501": NotPermitted, "57014": TimedOut, "55P03": Locked}
+_PASSING_CLASSES = ("08", "25", "40", "53", "55", "57", "58")
 
 
 def explain(error: psycopg.Error) -> str:
@@ -127,7 +132,8 @@ class Database:
                     # A standby, or a disk that was full. Only a new connection will find that this has changed.
                     connection.close()
                     self.close()
-                raise _KINDS.get(error.sqlstate, DatabaseError)(f"the database refused: {explain(error)}") from None
+                usual = Passing if (error.sqlstate or "").startswith(_PASSING_CLASSES) else DatabaseError
+                raise _KINDS.get(error.sqlstate, usual)(f"the database refused: {explain(error)}") from None
             self.close()  # the idle connections are likely to be dead too
             self._note(began, failure=explain(error))
             raise DatabaseDown(f"can't reach the database: {explain(error)}") from None

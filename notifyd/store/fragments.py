@@ -10,15 +10,17 @@ COLLECTING = f"{WAITING} AND digest_key IS NOT NULL AND digest_lead IS NULL"
 """It waits to be merged into a digest, or to be let go alone."""
 IN_A_GROUP = "status = 'incomplete' AND digest_key <> '' AND digest_lead IS NULL"
 """This must not imply COLLECTING, nor the reverse, or the planner could pick the wrong index."""
-DIGEST_BUCKET = (
-    "hashtextextended(digest_key ||"
-    " lower((btrim(coalesce(recipient, '')) || btrim(coalesce(cc, ''))) || btrim(coalesce(bcc, ''))), 0)"
-)
 FINISHED = "status <> 'incomplete' AND claim IS NULL"
 MAY_HAVE_GONE = "(status IN ('done', 'partial', 'uncertain', 'merged') OR uncertain_attempts > 0)"
 MAY_HAVE_REACHED_SOMEBODY = """(uncertain_attempts > 0 OR recipient_status @? '$.*.status ? (@ == "sent")')"""
 ROUTE = "coalesce(nullif(lower(btrim(substr(route, 1, 100))), ''), 'default')"
 """The name of a row's route. It is cut, since an index entry that is too long would fail the INSERT."""
+_IN_ANY_CASE = ("recipient", "cc", "bcc", "reply_to", "sender", "return_path", "category", "replace(locale, '_', '-')")
+_ALIKE = ", ".join(f"lower(btrim(coalesce({each}, '')))" for each in _IN_ANY_CASE)
+GROUP = f"ARRAY[digest_key, {ROUTE}, btrim(coalesce(template, '')), {_ALIKE}]"
+"""What the rows of one digest have in common."""
+GROUP_HASH = f"hash_array_extended({GROUP}, 0)"
+UNSENT_DIGEST = "status = 'incomplete' AND digest_group IS NOT NULL"
 KIND = """hash_array_extended(
     ARRAY[lower(btrim(split_part(sender, '<', -1), '> ')), return_path, category, template], priority
 )"""

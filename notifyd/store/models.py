@@ -20,7 +20,16 @@ from sqlalchemy.dialects.postgresql import ARRAY, JSONB
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from notifyd.model.rows import Status
-from notifyd.store.fragments import ADDRESSEES, CLAIMABLE, COLLECTING, DIGEST_BUCKET, FINISHED, IN_A_GROUP, ROUTE
+from notifyd.store.fragments import (
+    ADDRESSEES,
+    CLAIMABLE,
+    COLLECTING,
+    FINISHED,
+    GROUP_HASH,
+    IN_A_GROUP,
+    ROUTE,
+    UNSENT_DIGEST,
+)
 
 SCHEMA = "notifyd"
 
@@ -105,6 +114,8 @@ class Queue(Message, Base):
     awaits_receipt: Mapped[bool] = mapped_column(server_default="false")
     digest_lead: Mapped[int | None] = mapped_column(BigInteger)
     """The first of the rows that a digest carries; or its own id, for a row with a digest_key that goes alone."""
+    digest_group: Mapped[int | None] = mapped_column(BigInteger)
+    """In a digest, also one of a single row: the hash of its group."""
 
     __table_args__ = (
         CheckConstraint(_one_of(*Status), name="queue_status_is_known"),
@@ -120,7 +131,8 @@ class Queue(Message, Base):
         CheckConstraint("hand_over IS NULL OR claim IS NOT NULL", name="queue_hand_over_has_a_claim"),
         Index("queue_due_by_route", text(ROUTE), "priority", "due_at", "id", postgresql_where=text(CLAIMABLE)),
         Index("queue_digests_due", text(ROUTE), "due_at", postgresql_where=text(COLLECTING)),
-        Index("queue_digest_groups", text(DIGEST_BUCKET), postgresql_where=text(IN_A_GROUP)),
+        Index("queue_digest_members", text(GROUP_HASH), postgresql_where=text(IN_A_GROUP)),
+        Index("queue_unsent_digests", "digest_group", postgresql_where=text(UNSENT_DIGEST)),
         Index("queue_merged_into", "merged_into", postgresql_where=text("merged_into IS NOT NULL")),
         Index(
             "queue_addressees",

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from decimal import Decimal, DefaultContext
@@ -15,7 +15,7 @@ from jinja2.compiler import CodeGenerator, Frame
 from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedEnvironment
 
-from notifyd.templates.files import Folder
+from notifyd.templates.files import Folder, language_of
 
 MAX_STEPS = 200_000
 MAX_CPU_SECONDS = 2
@@ -33,9 +33,9 @@ class Job:
 
     locale: Locale
     """The reader's, for numbers and dates."""
-    language: Locale
-    """The file's, for plurals."""
-    languages: Sequence[str]
+    default_locale: str
+    locales: tuple[str, ...]
+    """For choosing files, the best first."""
     steps: int = 0
     printed: int = 0
     began: float = field(default_factory=time.thread_time)
@@ -100,6 +100,12 @@ class _Compiler(CodeGenerator):
         else:
             super().visit_Const(node, frame)
 
+    def visit_Filter(self, node: nodes.Filter, frame: Frame) -> None:
+        """Each file has its own plural rules, wherever it is included."""
+        if node.name == "plural" and all(each.key != "language" for each in node.kwargs):
+            node.kwargs.append(nodes.Keyword("language", nodes.Const(language_of(self.name or "_"))))
+        super().visit_Filter(node, frame)
+
     def visit_For(self, node: nodes.For, frame: Frame) -> None:
         node.iter = nodes.Call(nodes.EnvironmentAttribute("counted"), [node.iter], [], None, None, lineno=node.lineno)
         super().visit_For(node, frame)
@@ -136,8 +142,7 @@ class Engine(SandboxedEnvironment):
 
     def join_path(self, template: str, parent: str) -> str:
         """Layouts and included files have languages too."""
-        chosen = self._folder.choose(template, job.get().languages)
-        return chosen[1] if chosen else template
+        return self._folder.choose(template, job.get().locales) or template
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         return self.getitem(obj, attribute) if isinstance(obj, dict) else super().getattr(obj, attribute)

@@ -1,18 +1,22 @@
 """Finding the file for a locale, and reading it again when it changes."""
 
+import functools
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import jinja2
 from jinja2.loaders import split_template_path
 
 from notifyd.mail.content import is_template_name
+from notifyd.templates import languages
 
 Version = tuple[int, int, int]
 
-_SETTLED_NS = 10**9
+QUIET_SECONDS = 1.0
+"""A file or folder that has changed more recently may be half written, so it is waited for."""
+_WAITS = 3
 
 
 class Folder(jinja2.BaseLoader):
@@ -24,13 +28,12 @@ class Folder(jinja2.BaseLoader):
         """The files for a name such as reset/body.html, by language. The file with no language has the key ""."""
         *folders, file = split_template_path(name) or [""]
         folder = "/".join([str(self.path), *folders])
-        if not (version := _version(folder)):
-            return {}
+        version = _version(folder)
         if (known := self._listed.get(name)) and known[0] == version:
             return known[1]
-        found = self._list(folder, folders, file)
-        # Timestamps are coarse, so a second change soon after the first may not show. Cache only an older listing.
-        if time.time_ns() - version[-1] > _SETTLED_NS:
+        is_quiet = _wait_until_quiet(folder)
+        version, found = _version(folder), self._list(folder, folders, file)
+        if is_quiet and version:
             self._listed[name] = version, found
         return found
 
@@ -44,20 +47,48 @@ class Folder(jinja2.BaseLoader):
             if each.startswith(f"{stem}.") and each.endswith(f".{ending}")
         }
 
-    def choose(self, name: str, languages: Sequence[str]) -> tuple[str, str] | None:
-        """The first of the languages that there is a file for, and that file."""
+    def choose(self, name: str, locales: tuple[str, ...]) -> str | None:
+        """The file for the first of these that there is one for."""
         versions = self.versions(name)
-        return next(((each, versions[each]) for each in languages if each in versions), None)
+        language = languages.best(locales, tuple(versions))
+        return None if language is None else versions[language]
 
     def get_source(self, environment: jinja2.Environment, template: str) -> tuple[str, str, Callable[[], bool]]:
         file = self.path.joinpath(*split_template_path(template))
-        if not (version := _version(file)):
-            raise jinja2.TemplateNotFound(template, f"there is no file {template}")
-        return file.read_text(encoding="utf-8-sig"), template, lambda: _version(file) == version
+        for _ in range(_WAITS):
+            if not _wait_until_quiet(file):
+                break
+            if not (version := _version(file)):
+                raise jinja2.TemplateNotFound(template, f"there is no file {template}")
+            source = file.read_text(encoding="utf-8-sig")
+            if _is_still(file, version) and _seconds_until_quiet(version) <= 0:
+                return source, template, functools.partial(_is_still, file, version)
+        raise jinja2.TemplateRuntimeError(f"{template} is still being written")
 
     def list_templates(self) -> list[str]:
         files = (each.relative_to(self.path) for each in self.path.rglob("*") if each.suffix in (".txt", ".html"))
         return sorted(each.as_posix() for each in files if is_template_name(each.as_posix()))
+
+
+def language_of(file: str) -> str:
+    return Path(file).with_suffix("").suffix.lstrip(".")
+
+
+def _wait_until_quiet(path: Path | str) -> bool:
+    for _ in range(_WAITS):
+        if not (version := _version(path)) or (wait := _seconds_until_quiet(version)) <= 0:
+            return True
+        time.sleep(wait)
+    return not (version := _version(path)) or _seconds_until_quiet(version) <= 0
+
+
+def _seconds_until_quiet(version: Version) -> float:
+    age = time.time() - version[-1] / 1e9
+    return QUIET_SECONDS - age if age > -QUIET_SECONDS else 0  # else a file server's clock is ahead
+
+
+def _is_still(file: Path, version: Version) -> bool:
+    return _version(file) == version
 
 
 def _version(file: Path | str) -> Version | None:

@@ -13,6 +13,7 @@ from jinja2.filters import do_urlize
 from jinja2.nodes import EvalContext
 from markupsafe import Markup
 
+from notifyd.templates import languages
 from notifyd.templates.engine import NULL, job
 
 _MOST_DIGITS = 100
@@ -42,11 +43,12 @@ def datetime(value: object, tz: str | None = None, format: str = "medium") -> st
     return dates.format_datetime(_moment(value, tz), format, locale=job.get().locale)
 
 
-def plural(value: object, one: str | None = None, other: str | None = None, **more: str) -> str:
+def plural(value: object, one: str | None = None, other: str | None = None, *, language: str = "", **more: str) -> str:
     """The text for the number's plural form in the file's language, with the number in place of the first #."""
     if other is None:
         raise jinja2.TemplateRuntimeError('plural needs the form "other", as in plural(one="# day", other="# days")')
-    text = {"one": one, **more}.get(job.get().language.plural_form(_decimal(value))) or other
+    form = languages.known(language, job.get().default_locale).plural_form(_decimal(value))
+    text = {"one": one, **more}.get(form) or other
     return text.replace("#", number(value), 1)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from typing import NamedTuple
 
 from babel import Locale, UnknownLocaleError
@@ -10,6 +11,7 @@ from babel.core import get_global
 from notifyd.mail.content import fallbacks
 
 _ALIASES = {"no": "nb"}  # CLDR keeps these apart, and people don't
+_HAS_NO_VARIANT = re.compile(r"(?i)[a-z]+([-_][a-z]{4})?([-_]([a-z]{2}|\d{3}))?")
 
 
 class _Tag(NamedTuple):
@@ -31,7 +33,7 @@ def best(wanted: tuple[str, ...], offered: tuple[str, ...]) -> str | None:
                 each
                 for each, tag in tags.items()
                 if tag.language == own.language and (tag.region in ("", own.region) or _is_for_its_script(tag, own))
-                if tag.script == own.script or each.lower() in names
+                if each.lower() in names or (tag.script == own.script and _HAS_NO_VARIANT.fullmatch(each))
             ]
             if serving:
                 return min(serving, key=lambda each: _distance(own, tags[each], each.lower() in names, each))

@@ -2,15 +2,14 @@
 
 import contextlib
 import decimal
-import functools
 import json
+import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
-from babel import Locale, UnknownLocaleError
 
 from notifyd.mail.content import (
     LONG_NUMBER,
@@ -21,17 +20,27 @@ from notifyd.mail.content import (
     fallbacks,
 )
 from notifyd.model.text import excerpt
-from notifyd.templates import html
+from notifyd.templates import languages
 from notifyd.templates.engine import Engine, Job, check_length, job, with_nulls
 from notifyd.templates.files import Folder
 from notifyd.templates.formats import FILTERS
+from notifyd.templates.plain_text import as_text
+from notifyd.templates.styles import with_styles_inline
 
 MAX_DATA_LENGTH = 5_000_000
 MAX_SUBJECT_LENGTH = 10_000
 FILES = {"subject": "subject.txt", "body_text": "body.txt", "body_html": "body.html"}
 EXAMPLE = "example.json"
+CLIPPED_BYTES = 100_000
 
 _DECIMAL_PRECISION = 250
+
+
+class Trial(NamedTuple):
+    check: str
+    ok: bool
+    detail: str | None
+    """The error, or a warning."""
 
 
 class Templates:
@@ -47,7 +56,9 @@ class Templates:
         variables = _variables(content.data)
         if content.digest_key:  # a digest of one
             variables = variables | {"items": [variables], "count": 1}
-        variables = with_nulls(dict(supplied)) | variables
+        known = languages.known(locale, self._default_locale)
+        about_the_reader = {"locale": re.split("[.@]", locale)[0].replace("_", "-"), "direction": known.text_direction}
+        variables = about_the_reader | with_nulls(dict(supplied)) | variables
 
         own = {column: text for column in FILES if (text := getattr(content, column))}
         wanted = {column: f"{name}/{file}" for column, file in FILES.items() if column not in own}
@@ -62,29 +73,40 @@ class Templates:
         if "body_text" not in whole:
             with _locating_errors(f"{name}/body.html"):
                 check_length(len(whole["body_html"]))
-                rendered["body_text"] = html.as_text(whole["body_html"])
+                rendered["body_text"] = as_text(whole["body_html"])
+                if not rendered["body_text"].strip() and "<img" not in whole["body_html"].lower():
+                    raise jinja2.TemplateRuntimeError("the result has no text and no image")
         return rendered
 
-    def compile(self, file: str) -> None:
-        """Raises RenderingFailed."""
+    def compile(self, file: str) -> dict[str, str]:
+        """Returns its source, as the column that it would fill. Raises RenderingFailed."""
         with _locating_errors(file):
-            self._engine_for(file).get_template(file)
+            engine = self._engine_for(file)
+            engine.get_template(file)
+            source, name = (
+                self.folder.get_source(engine, file)[0],
+                Path(file).name.partition(".")[0] + Path(file).suffix,
+            )
+            if name in FILES.values() and not source.strip():
+                raise jinja2.TemplateRuntimeError("the file is empty")
+        return {column: source for column, its_file in FILES.items() if name == its_file}
 
     def _file(self, name: str, locale: str, variables: Mapping[str, Any]) -> str | None:
         """None if there is no such file."""
-        languages = [*fallbacks(locale), "", *fallbacks(self._default_locale)]
+        locales = (locale, "", self._default_locale)
         with _locating_errors(name):
-            if not (chosen := self.folder.choose(name, languages)):
+            if not (file := self.folder.choose(name, locales)):
                 return None
-        language, file = chosen
-        job.set(Job(_known(locale, self._default_locale), _known(language, self._default_locale), languages))
-        with _locating_errors(file), decimal.localcontext(prec=_DECIMAL_PRECISION):
+        job.set(Job(languages.known(locale, self._default_locale), self._default_locale, locales))
+        with _locating_errors(file), decimal.localcontext(prec=_DECIMAL_PRECISION, rounding=decimal.ROUND_HALF_UP):
             engine = self._engine_for(file)
             text = engine.get_template(file).render(variables)
             if file.endswith(".html"):
-                check_length(len(text := html.with_styles_inline(text)))
+                check_length(len(text := with_styles_inline(text)))
             elif name.endswith(FILES["subject"]):
                 check_length(len(text := " ".join(text.split())), MAX_SUBJECT_LENGTH)
+            if not text.strip():
+                raise jinja2.TemplateRuntimeError("the result is empty")
             if b"\0" in text.encode():
                 raise jinja2.TemplateRuntimeError("the result has a NUL, which PostgreSQL can't store")
         return text
@@ -103,25 +125,26 @@ def preview(templates: Templates, name: str, data: Path | None, locale: str | No
         raise RenderingFailed(f"template {name}: {error}") from None
 
 
-def trials(templates: Templates) -> Iterator[tuple[str, str | None]]:
-    """Compiles each file, and renders each example in each language. Yields what was tried, and its error or None."""
+def trials(templates: Templates) -> Iterator[Trial]:
+    """Compiles each file, and renders each example in each language."""
     folder = templates.folder
     for file in folder.list_templates():
-        yield file, _error_of(templates.compile, file)
+        yield _trial(file, templates.compile, file)
     for example in sorted(folder.path.glob(f"*/**/{EXAMPLE}")):
         name = example.parent.relative_to(folder.path).as_posix()
-        languages = {each for file in FILES.values() for each in folder.versions(f"{name}/{file}") if fallbacks(each)}
-        for language in [] if name.startswith(".") else [None, *sorted(languages)]:
-            trial = f"{name}/{EXAMPLE}" + (f", in {language}" if language else "")
-            yield trial, _error_of(preview, templates, name, example, language)
+        offered = {each for file in FILES.values() for each in folder.versions(f"{name}/{file}") if fallbacks(each)}
+        for language in [] if name.startswith(".") else [None, *sorted(offered)]:
+            what = f"{name}/{EXAMPLE}" + (f", in {language}" if language else "")
+            yield _trial(what, preview, templates, name, example, language)
 
 
-def _error_of(function: Callable[..., object], *arguments: object) -> str | None:
+def _trial(what: str, make: Callable[..., dict[str, str]], *arguments: object) -> Trial:
     try:
-        function(*arguments)
+        size = len(make(*arguments).get("body_html", "").encode())
     except RenderingFailed as error:
-        return str(error)
-    return None
+        return Trial(what, False, str(error))
+    warning = f"WARNING: the HTML has {size:,} bytes, and Gmail hides all after about 100 kB, the unsubscribe link too"
+    return Trial(what, True, warning if size > CLIPPED_BYTES else None)
 
 
 def _variables(data: str | None) -> dict[str, Any]:
@@ -138,15 +161,6 @@ def _variables(data: str | None) -> dict[str, Any]:
         raise InvalidMail(f"data: is not JSON: {error}") from None
     except RecursionError:
         raise InvalidMail("data: is nested too deeply") from None
-
-
-@functools.lru_cache(maxsize=500)
-def _known(locale: str, default: str) -> Locale:
-    """The nearest locale that Babel has formats for."""
-    for each in (*fallbacks(locale), *fallbacks(default)):
-        with contextlib.suppress(UnknownLocaleError, ValueError):
-            return Locale.parse(each, sep="-")
-    return Locale("en")
 
 
 @contextlib.contextmanager

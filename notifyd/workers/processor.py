@@ -117,17 +117,17 @@ class Processor:
         """In a thread of its own, so that a large digest delays no claim."""
 
         def merge() -> None:
-            self._crew.merger.merge_due(self._active_routes)
+            self._crew.merger.merge_due(self._reachable_routes)
             self._merging.clear()
             self.wake()
 
-        if not self._merging.is_set() and not self._crew.claims.seconds_until_a_digest(self._active_routes()):
+        if not self._merging.is_set() and not self._crew.claims.seconds_until_a_digest(self._reachable_routes()):
             self._merging.set()
             self._crew.start_thread("digests", merge)
 
-    def _active_routes(self) -> list[str]:
-        known = () if self._stopping.is_set() else self._settings.all_routes
-        return [route for route in known if route not in self.paused_routes]
+    def _reachable_routes(self) -> list[str]:
+        """Rows go on collecting while their digest couldn't be sent."""
+        return sorted(self._dispatch(Dispatcher.reachable_routes))
 
     # Between runs.
 
@@ -142,7 +142,7 @@ class Processor:
         due_in = {route: claims.seconds_until_due(route) for route in self._settings.all_routes}
         soonest = min(
             self._dispatch(Dispatcher.seconds_until_needed, due_in),
-            claims.seconds_until_a_digest(self._active_routes()),
+            claims.seconds_until_a_digest(self._reachable_routes()),
             leases.seconds_until_one_ends(self._database, self._crew.writer.own_claims()),
             1 if self._crew.recorder.has_addresses_to_suppress() or self._crew.receipts.are_waiting else DAY,
         )

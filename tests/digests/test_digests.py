@@ -8,6 +8,7 @@ import psycopg
 import pytest
 
 import notifyd
+from notifyd.digests import statements
 from tests.support import cases
 from tests.support.waiting import until
 
@@ -176,3 +177,66 @@ def test_through_kills_and_cancels_each_row_is_in_one_mail_or_cancelled(site, re
     copies = Counter(line for lines in mails.values() for line in lines)
     assert (len(rows), set(copies.values())) == (1800, {1})
     assert all(copies[row.body_text] == (row.status != "cancelled") for row in rows if row.status != "uncertain")
+
+
+@pytest.mark.parametrize("bad", [0, 2])
+def test_a_row_that_cannot_be_rendered_waits_alone(site, relay, bad):
+    for n in range(4):
+        site.insert(**LISTED, data={} if n == bad else {"n": n})
+    site.run_once()
+    others = [str(n) for n in range(4) if n != bad]
+    assert said(relay) == [(f"3 from {others[0]}", " ".join(others))]
+    assert (site.row(bad + 1).status, "'n' is undefined" in site.row(bad + 1).last_error) == ("incomplete", True)
+    site.insert(**LISTED, data={"n": "next"})
+    site.run_once()
+    assert len(relay.mails) == 2
+
+
+def test_a_broken_template_breaks_up_no_digest(site, relay):
+    (site.directory / "list/subject.txt").write_text("{{ missing }}")
+    site.insert(**LISTED, data={"n": 1}), site.insert(**LISTED, data={"n": 2})
+    site.run_once()
+    assert [row.status for row in site.rows()] == ["merged", "merged", "incomplete"]
+
+
+def test_a_passing_database_error_breaks_up_no_digest(site, relay):
+    site.sql("""
+        CREATE SEQUENCE tries;
+        CREATE FUNCTION busy() RETURNS trigger LANGUAGE plpgsql AS
+            $$BEGIN IF nextval('tries') < 15 THEN RAISE lock_not_available; END IF; RETURN NEW; END$$;
+        CREATE TRIGGER busy BEFORE UPDATE ON notifyd.queue FOR EACH ROW
+            WHEN (NEW.status = 'merged') EXECUTE FUNCTION busy()
+    """)
+    for _ in range(6):
+        site.insert(digest_key="k")
+    site.start()
+    site.drained()
+    assert [subject for subject, _ in said(relay)] == ["Hello (+5 more)"]
+
+
+@pytest.mark.parametrize("stage", ["greeting", "MAIL"])
+def test_an_outage_ends_in_two_mails_at_most(site, relay, stage):
+    relay.on(stage, "421 4.3.2 Not now")
+    for _ in range(5):
+        site.insert(digest_key="k"), site.insert(digest_key="k")
+        site.make_due(), site.run_once()
+    relay.behave()
+    site.start()
+    site.drained()
+    assert [subject for subject, _ in said(relay)] == ["Hello (+1 more)", "Hello (+7 more)"]
+
+
+def test_the_work_of_merging_grows_in_step_with_rows_that_do_not_merge(site, database):
+    def rows_read(count):
+        site.sql(
+            "TRUNCATE notifyd.queue; INSERT INTO notifyd.queue (recipient, reply_to, digest_key)"
+            f" SELECT 'ana@example.com', n || '@example.com', 'k' FROM generate_series(1, {count}) AS n"
+        )
+        ids = [row.id for row in site.rows()]
+        with database.connection(None) as connection, connection.transaction():
+            values = {"ids": ids, "newest": max(ids), "max_age": 1000}
+            psycopg.ClientCursor(connection).execute(statements._MERGE, values)
+            read = "SELECT idx_tup_fetch + seq_tup_read FROM pg_stat_xact_user_tables WHERE relname = 'queue'"
+            return connection.execute(read).fetchone()[0]
+
+    assert rows_read(400) < 8 * rows_read(100)

@@ -14,4 +14,6 @@ for name in (
 importlib.import_module("sqlalchemy.dialects.postgresql.psycopg")
 for model in (CommonSettings, Settings):
     model.model_rebuild()
+# Most tests have only just written their templates.
+importlib.import_module("notifyd.templates.files").QUIET_SECONDS = 0.05
 gc.freeze()  # or each fork would copy all of this when it first collects

@@ -1,11 +1,19 @@
 import json
 import os
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from notifyd.demo.process import EXAMPLE_TEMPLATES
 from notifyd.mail.content import Content, InvalidMail, RenderingFailed
+from notifyd.templates import files
 from notifyd.templates.rendering import Templates, trials
+
+
+@pytest.fixture(autouse=True)
+def _short_wait(monkeypatch):
+    monkeypatch.setattr(files, "QUIET_SECONDS", 0.02)
 
 
 @pytest.fixture
@@ -63,6 +71,8 @@ def test_a_path_in_a_row_reads_nothing(render, column, value):
         ),
         ("{{ a }} {{ a * 1.5 }} {{ b }}", '{"a": 0.10, "b": 0.00000001}', "0.10 0.150 0.00000001"),
         ("{{ a >= 0.1 }} {{ (1 / 3)|round(2) }} {{ (a / 3)|string|length }}", '{"a": 0.1}', "True 0.33 31"),
+        ("{{ a|round(2) }} {{ a|number(2) }} {{ 0.5|number(0) }}", '{"a": 2.665}', "2.67 2.67 1"),
+        ("{{ locale }} {{ direction }}", {"locale": "own"}, "own ltr"),
         ("{% if user.name %}x{% endif %}[{{ user.name }}]", {"user": None}, "[]"),
         ("A {% if a %}b{% endif %}\n  {% if a %}\nC\n{% endif %}\nD", {"a": 1}, "A b\nC\nD"),
         ('{{ 2|plural(other="# on " ~ t) }}', {"t": "C#"}, "2 on C#"),
@@ -125,6 +135,7 @@ def test_data_that_no_template_could_use(text, data, cause):
     ("source", "locale", "expected"),
     [
         ("{{ 1234567.8915|number }}; {{ 2.5|number(2) }}", "de", "1.234.567,8915; 2,50"),
+        ("{{ locale }} {{ direction }}", "fa_IR.UTF-8", "fa-IR rtl"),
         ("{{ 1234567.8915|number }}", "xx-YY", "1,234,567.8915"),
         ("{{ big|currency('USD') }}", "en", "$123,456,789,012,345,678,901,234,567,890.125"),
         ("{{ '12.5'|currency('eur') }}", "de_DE.UTF-8", "12,50\xa0€"),
@@ -180,7 +191,7 @@ def test_what_the_row_sets_itself_wins(render):
 
 def test_styles_are_inlined_and_the_text_keeps_its_links(render, relay):
     page = f"""<link rel="stylesheet" href="http://127.0.0.1:{relay.port}/a.css"><title>Title</title>
-        <style>p {{ color: red }} @media (max-width: 400px) {{ p {{ color: blue }} }}</style>
+        <style>p {{ color: red }} @media (max-width: 400px) {{ p {{ color: blue !important }} }}</style>
         <table><tr><td>
         <p>Grüße,\x1b <a href="{{{{ url }}}}">reset it</a>.</p><p><a href="x:y">x:y</a></p></td></tr></table>"""
     mail = render({"t/body.html": page}, {"url": "https://example.com/?a=1&timestamp=2"})
@@ -197,6 +208,93 @@ def test_a_change_is_seen_even_with_the_same_time(render, folder):
 
 
 def test_the_examples_render_in_both_languages():
-    results = dict(trials(Templates(EXAMPLE_TEMPLATES, "en")))
+    results = {each.check: each.detail for each in trials(Templates(EXAMPLE_TEMPLATES, "en"))}
     assert set(results.values()) == {None}
     assert {"reset/example.json, in de", "comments/example.json"} <= results.keys()
+
+
+def test_an_included_file_has_its_own_plural_rules(render):
+    forms = '{{ 5|plural(one="# plik", few="# pliki", many="# plików", other="# pliku") }}'
+    shared = {"t/body.txt": "{% include 'count.txt' %}, {{ 5|plural(many='wrong', other='# files') }}"}
+    assert render(shared | {"count.pl.txt": forms}, locale="pl")["body_text"] == "5 plików, 5 files"
+
+
+@pytest.mark.parametrize(
+    ("locale", "offered", "chosen"),
+    [
+        ("zh-TW", "zh zh-Hans zh-Hant", "zh-Hant"),
+        ("zh-Hant", "zh zh-CN zh-TW", "zh-TW"),
+        ("zh-HK", "zh zh-TW", "zh-TW"),
+        ("zh", "zh-Hans zh-TW", "zh-Hans"),
+        ("zh-TW", "zh", "zh"),
+        ("zh-CN", "zh-Hant", "any"),
+        ("no", "nb nn", "nb"),
+        ("nb-NO", "no", "no"),
+        ("iw", "he", "he"),
+        ("sr-ME", "sr sr-Latn", "sr-Latn"),
+        ("pt", "pt-BR", "any"),
+        ("de", "de-formal", "any"),
+    ],
+)
+def test_scripts_and_other_names_of_a_language(render, locale, offered, chosen):
+    bodies = {f"t/body.{each}.txt": each for each in offered.split()}
+    assert render(bodies | {"t/body.txt": "any"}, locale=locale)["body_text"] == chosen
+
+
+@pytest.mark.parametrize(
+    ("html", "expected"),
+    [
+        ("Total: €<span>7</span>,<span>50</span>", "Total: €7,50"),
+        ('<a href="https://example.com/a"><img alt="Confirm"></a>', "Confirm ( https://example.com/a )"),
+        ('<div style="max-height:0px;overflow:hidden">Preview</div><p hidden>More</p>Hi', "Hi"),
+        ("<style>.pre { display: none !important }</style><span class=pre>Preview</span>Hi", "Hi"),
+        (
+            '<div>&zwnj;&nbsp;&#847; &zwnj;&nbsp;&zwnj;</div><p style="font-size:0;opacity:0.5">می&zwnj;خواهم',
+            "می\u200cخواهم",
+        ),
+        ('<a href="https://example.com/My file.pdf">Get</a>', "Get ( https://example.com/My%20file.pdf )"),
+    ],
+)
+def test_the_text_reads_as_the_mail_does(render, html, expected):
+    assert render({"t/body.html": html})["body_text"] == f"{expected}\n"
+
+
+@pytest.mark.parametrize(
+    "blank",
+    [{"t/body.html": ""}, {"t/body.html": "<html><p> </p></html>"}, {"t/body.txt": "Hi", "t/subject.txt": "\n"}],
+)
+def test_a_blank_mail_is_a_failed_rendering(render, blank):
+    with pytest.raises(RenderingFailed, match=r"is empty|no text"):
+        render(blank)
+
+
+def test_check_fails_an_empty_file_and_warns_of_html_that_gmail_clips(folder):
+    (folder / "t/body.html").write_text("x" * 100_001)
+    (folder / "t/body.de.html").write_text("")
+    found = [(each.ok, each.detail) for each in trials(Templates(folder, "en"))]
+    assert [(ok, detail and detail[:20]) for ok, detail in found] == [
+        *[(False, "template t/body.de.h"), (True, "WARNING: the HTML ha"), (True, None)]
+    ]
+
+
+def test_a_file_that_is_being_written_is_not_used(render, folder, monkeypatch):
+    render({"t/body.txt": "{% include 'end.txt' %}", "end.txt": "Old"})
+    with (folder / "end.txt").open("w", buffering=1) as file:
+        file.write("The link:\n")
+
+        def finish_it(seconds):
+            file.write("here\n")
+            monkeypatch.setattr(files, "QUIET_SECONDS", 0)
+
+        monkeypatch.setattr(files, "QUIET_SECONDS", 600)
+        monkeypatch.setattr(files, "time", SimpleNamespace(time=time.time, sleep=finish_it))
+        assert render({})["body_text"] == "The link:\nhere\n"
+
+
+def test_the_comments_example_takes_one_row_and_any_text():
+    data = {"ticket": "#7", "url": "https://example.com", "author": "Bo"}
+    for text, shown in [(42, "42"), ("<a>\r\nمرحبا", "&lt;a&gt;<br>مرحبا")]:
+        content = Content(None, template="comments", data=json.dumps(data | {"text": text}))
+        for locale in ("en", "de"):
+            mail = Templates(EXAMPLE_TEMPLATES, locale).render(content, {})
+            assert f'<div dir="auto">{shown}</div>' in mail["body_html"]

@@ -60,7 +60,7 @@ def test_a_row_waits_for_the_setting(site):
 
 
 def test_check_and_preview_need_no_database(site, note):
-    assert "ok      templates: 17 files and examples" in site.cli("check").stdout
+    assert "ok      templates: 18 files and examples" in site.cli("check").stdout
     (note / "example.json").write_text('\ufeff{"nam": "Ana"}')
     (note / "body.de.html").write_text("{% if %}")
     assert site.cli("check", expect=1).stdout.count("FAILED  templates: template note/") == 2
