@@ -665,7 +665,8 @@ SET LOCAL statement_timeout = 0;
 
 ALTER TABLE notifyd.outages ADD COLUMN IF NOT EXISTS holds jsonb NOT NULL DEFAULT '[]';
 ALTER TABLE notifyd.queue
-    ADD COLUMN IF NOT EXISTS tag text, ADD COLUMN IF NOT EXISTS awaits_receipt boolean NOT NULL DEFAULT false;
+    ADD COLUMN IF NOT EXISTS tag text, ADD COLUMN IF NOT EXISTS awaits_receipt boolean NOT NULL DEFAULT false,
+    ADD COLUMN IF NOT EXISTS digest_group bigint;
 ALTER TABLE notifyd.audit ADD COLUMN IF NOT EXISTS tag text;
 ALTER TABLE notifyd.feedback DROP CONSTRAINT feedback_kind_is_known, ADD CONSTRAINT feedback_kind_is_known
     CHECK (kind IN ('delivered', 'bounced', 'delayed', 'complained', 'unsubscribed')) NOT VALID;
@@ -868,7 +869,27 @@ BEGIN
         AND EXISTS (SELECT FROM notifyd.record_feedback(message_id, '{}', address, kind, bad_address, detail, NULL));
 END $$;
 
-GRANT EXECUTE ON FUNCTION notifyd.reply_words TO PUBLIC;
+-- For the unsubscribe page. The reason "this" is an opt-out of exactly that category, which the page can undo.
+CREATE OR REPLACE FUNCTION notifyd.subscription(mail bigint, spellings text[], what text)
+RETURNS TABLE (sender text, raw_from bytea, reasons text[]) STABLE LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    caller name := coalesce(nullif(current_setting('role'), 'none'), session_user);
+BEGIN
+    -- So that the GRANTs written for revision 0002 are still enough.
+    IF NOT has_function_privilege(caller, 'notifyd.set_subscribed'::regproc, 'EXECUTE') THEN
+        RAISE insufficient_privilege USING MESSAGE = 'permission denied for function set_subscribed';
+    END IF;
+    RETURN QUERY SELECT left(sent.sender, 1000), decode(substring(
+        encode(substring(sent.raw FOR 20000), 'escape') FROM '(?in)^from[:].*(?:\n[ \t].*)*'
+    ), 'escape'), ARRAY(
+        SELECT CASE WHEN reason = 'unsubscribed' AND btrim(category) <> '' THEN 'this' ELSE reason END
+        FROM notifyd.suppressions
+        WHERE notifyd.bare_address(address) = ANY(ARRAY(SELECT notifyd.bare_address(unnest(spellings))))
+            AND (reason <> 'unsubscribed' OR coalesce(lower(btrim(category)), '') IN ('', lower(what)))
+    ) FROM (SELECT) AS one LEFT JOIN notifyd.messages AS sent ON sent.id = mail;
+END $$;
+
+GRANT EXECUTE ON FUNCTION notifyd.reply_words, notifyd.subscription TO PUBLIC;
 REVOKE ALL ON FUNCTION notifyd.record_feedback(text, text[], text, text, boolean, text, text, boolean) FROM PUBLIC;
 DO $$
 DECLARE
@@ -885,11 +906,21 @@ BEGIN
     LOOP
         EXECUTE 'GRANT EXECUTE ON FUNCTION notifyd.record_feedback(text, text[], text, text, boolean, text, text, boolean) TO ' || who::text;
     END LOOP;
+    EXECUTE 'ALTER FUNCTION notifyd.subscription OWNER TO ' || owner::text;
     EXECUTE 'ALTER TABLE notifyd.receipts OWNER TO ' || owner::text;
     EXECUTE 'ALTER FUNCTION notifyd.reply_words OWNER TO ' || owner::text;
     EXECUTE 'ALTER FUNCTION notifyd.record_feedback(text, text[], text, text, boolean, text, text, boolean) OWNER TO ' || owner::text;
 END $$;
 DROP FUNCTION IF EXISTS notifyd.record_feedback(text, text[], text, text, boolean, text, text);
+
+CREATE INDEX  IF NOT EXISTS queue_digest_members ON notifyd.queue (hash_array_extended(ARRAY[
+    digest_key, coalesce(nullif(lower(btrim(substr(route, 1, 100))), ''), 'default'), btrim(coalesce(template, '')),
+    lower(btrim(coalesce(recipient, ''))), lower(btrim(coalesce(cc, ''))), lower(btrim(coalesce(bcc, ''))), lower(btrim(coalesce(reply_to, ''))), lower(btrim(coalesce(sender, ''))), lower(btrim(coalesce(return_path, ''))), lower(btrim(coalesce(category, ''))), lower(btrim(coalesce(replace(locale, '_', '-'), '')))
+], 0)) WHERE status = 'incomplete' AND digest_key <> '' AND digest_lead IS NULL;
+
+CREATE INDEX  IF NOT EXISTS queue_unsent_digests ON notifyd.queue (digest_group) WHERE status = 'incomplete' AND digest_group IS NOT NULL;
+
+CREATE INDEX  IF NOT EXISTS queue_addressees ON notifyd.queue USING gin (notifyd.addressees(recipient, cc, bcc)) WITH (gin_pending_list_limit = 256);
 
 CREATE INDEX  IF NOT EXISTS queue_message_id ON notifyd.queue (hashtextextended(message_id, 0)) WHERE message_id IS NOT NULL;
 
@@ -900,6 +931,8 @@ CREATE INDEX  IF NOT EXISTS audit_tag ON notifyd.audit (tag) WHERE tag IS NOT NU
 CREATE INDEX  IF NOT EXISTS queue_reply_words ON notifyd.queue USING gin (notifyd.reply_words(attempts)) WITH (gin_pending_list_limit = 256) WHERE attempts <> '[]';
 
 CREATE INDEX  IF NOT EXISTS audit_reply_words ON notifyd.audit USING gin (notifyd.reply_words(attempts)) WITH (gin_pending_list_limit = 256) WHERE attempts <> '[]';
+
+DROP INDEX  IF EXISTS notifyd.queue_digest_groups;
 
 ALTER TABLE notifyd.feedback VALIDATE CONSTRAINT feedback_kind_is_known;
 
