@@ -45,10 +45,10 @@ groups:
         annotations: {summary: "notifyd can't read its queue. Run notifyd check."}
 
       - alert: NotifydJobStalled
-        expr: time() - notifyd_job_last_success_timestamp_seconds > 1800
+        expr: time() - notifyd_job_last_success_timestamp_seconds > notifyd_job_interval_seconds + 1800
         for: 10m
         labels: {severity: page}
-        annotations: {summary: "The {{ $labels.task }} hasn't succeeded for half an hour. Look for job_failed in the log."}
+        annotations: {summary: "The {{ $labels.task }} is half an hour overdue. Look for job_failed in the log."}
 
       - alert: NotifydMailGivenUp
         expr: increase(notifyd_messages_total{status=~"expired|uncertain"}[30m]) > 0

@@ -56,11 +56,8 @@ class EmailBackend(BaseEmailBackend):
         return queued
 
     def _values(self, message: EmailMessage) -> Values:
-        # str() turns lazy translations into text.
         envelope = {
-            "recipient": [str(each) for each in message.to],
-            "cc": [str(each) for each in message.cc] or None,
-            "bcc": [str(each) for each in message.bcc] or None,
+            **_recipients(message),
             "sender": str(message.from_email),
             "subject": str(message.subject),
             "raw": message.message(),
@@ -89,6 +86,15 @@ class EmailBackend(BaseEmailBackend):
         (thread := threading.Thread(target=insert)).start()
         thread.join()
         return outcome.result()
+
+
+def _recipients(message: EmailMessage) -> dict[str, list[str]]:
+    """A subclass may override recipients(), and that decides. str() turns lazy translations into text."""
+    wanted = dict.fromkeys(str(each) for each in message.recipients() if each)
+    to, cc = ([text for text in map(str, listed) if text in wanted] for listed in (message.to, message.cc))
+    visible = {*to, *cc}
+    others = {"cc": cc, "bcc": [each for each in wanted if each not in visible]}
+    return {"recipient": to} | {name: listed for name, listed in others.items() if listed}
 
 
 def _is_called_by_logging() -> bool:

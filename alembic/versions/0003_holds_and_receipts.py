@@ -1,4 +1,4 @@
-"""Holds; receipts, and indexes for matching a report to its mail; a check of JSON's numbers that takes linear time.
+"""Holds; receipts, and indexes for matching a report to its mail; functions to cancel and to opt out.
 
 One short transaction changes the catalogue and rewrites no table. Large tables are then indexed without a lock.
 Every statement can be repeated, so an upgrade that was interrupted between the two can be run again.
@@ -111,6 +111,128 @@ CREATE OR REPLACE TRIGGER refuse_older_archiving AFTER DELETE ON notifyd.queue F
             OLD.merged_into) > 0
         AND coalesce(current_setting('notifyd.revision', true), '') = '')
     EXECUTE FUNCTION notifyd.refuse_older_archiving();
+
+CREATE OR REPLACE FUNCTION notifyd.refuse_older_purge() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('application_name') = 'notifyd' THEN
+        RAISE EXCEPTION 'this daemon is older than the schema: upgrade notifyd, and restart it';
+    END IF;
+    NEW.data := NULL; -- a script, or a daemon under another name, doesn't know this column
+    RETURN NEW;
+END $$;
+CREATE OR REPLACE TRIGGER refuse_older_purge BEFORE UPDATE OF purged_at ON notifyd.audit FOR EACH ROW
+    WHEN (NEW.purged_at IS NOT NULL AND coalesce(current_setting('notifyd.revision', true), '') = '')
+    EXECUTE FUNCTION notifyd.refuse_older_purge();
+"""
+FINISH_OLDER_PURGES = "UPDATE notifyd.audit SET data = NULL WHERE purged_at IS NOT NULL AND data IS NOT NULL"
+
+CANCELLING = f"""
+-- A status never says unsent if the mail may have been sent.
+CREATE OR REPLACE FUNCTION notifyd.cancel_only_unsent() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF OLD.status <> 'incomplete' THEN
+        RETURN NULL;
+    ELSIF OLD.recipient_status @? '$.*.may_have_it' THEN
+        NEW.status := 'uncertain';
+    ELSIF OLD.recipient_status @? '$.*.status ? (@ == "sent")' THEN
+        NEW.status := 'partial';
+    END IF;
+    RETURN NEW;
+END $$;
+CREATE OR REPLACE TRIGGER cancel_only_unsent BEFORE UPDATE OF status ON notifyd.queue FOR EACH ROW
+    WHEN (NEW.status = 'cancelled' AND OLD.status <> 'cancelled') EXECUTE FUNCTION notifyd.cancel_only_unsent();
+
+CREATE OR REPLACE FUNCTION notifyd.cancel(id bigint) RETURNS boolean {DEFINER} AS $$
+DECLARE
+    is_stopped boolean;
+BEGIN
+    UPDATE notifyd.queue SET status = 'cancelled', finished_at = now()
+    WHERE queue.id = cancel.id AND status = 'incomplete' AND hand_over IS NULL
+    RETURNING status = 'cancelled' INTO is_stopped;
+    RETURN is_stopped IS TRUE;
+END $$;
+
+CREATE OR REPLACE FUNCTION notifyd.cancel_key(key text) RETURNS boolean {DEFINER} AS $$
+BEGIN
+    RETURN notifyd.cancel((SELECT id FROM notifyd.queue WHERE idempotency_key = key));
+END $$;
+"""
+
+ITS_OPT_OUTS = """
+    reason = 'unsubscribed' AND notifyd.bare_address(entry.address) = ANY(ARRAY(SELECT notifyd.spellings($1)))
+"""
+IN_THE_CATEGORY = "coalesce(lower(btrim(entry.category)), '') = coalesce(lower(btrim($2)), '')"
+OPTING_OUT = f"""
+-- RFC 3492. The unsubscribe link stores a domain in this form, and PostgreSQL has no function for it.
+CREATE OR REPLACE FUNCTION notifyd.punycode(label text) RETURNS text LANGUAGE plpgsql IMMUTABLE STRICT AS $$
+DECLARE
+    points integer[] := ARRAY(SELECT ascii(string_to_table(label, NULL)));
+    encoded text := regexp_replace(label, '[^[:ascii:]]', '', 'g');
+    basic integer := length(encoded);
+    done integer := basic;
+    state bigint := 128 * (basic + 1); -- a decoder's code point and place, as one number
+    bias integer := 72;
+    point integer; place integer; delta bigint; rest bigint; step integer; threshold integer;
+    digits text := 'abcdefghijklmnopqrstuvwxyz0123456789';
+BEGIN
+    IF encoded = label THEN
+        RETURN label;
+    END IF;
+    encoded := 'xn--' || encoded || CASE WHEN basic > 0 THEN '-' ELSE '' END;
+    FOR point, place IN
+        SELECT code, (SELECT count(*) FROM unnest(points[:at - 1]) AS earlier WHERE earlier <= code)
+        FROM unnest(points) WITH ORDINALITY AS one (code, at) WHERE code > 127 ORDER BY code, at
+    LOOP
+        delta := point::bigint * (done + 1) + place - state;
+        rest := delta;
+        FOR step IN 36 .. 360 BY 36 LOOP
+            threshold := LEAST(26, GREATEST(1, step - bias));
+            EXIT WHEN rest < threshold;
+            encoded := encoded || substr(digits, (threshold + (rest - threshold) % (36 - threshold))::integer + 1, 1);
+            rest := (rest - threshold) / (36 - threshold);
+        END LOOP;
+        encoded := encoded || substr(digits, rest::integer + 1, 1);
+        delta := delta / CASE WHEN done = basic THEN 700 ELSE 2 END;
+        done := done + 1;
+        delta := delta + delta / done;
+        step := 0;
+        WHILE delta > 455 LOOP
+            delta := delta / 35;
+            step := step + 36;
+        END LOOP;
+        bias := step + 36 * delta / (delta + 38);
+        state := point::bigint * (done + 1) + place + 1;
+    END LOOP;
+    RETURN encoded;
+END $$;
+
+CREATE OR REPLACE FUNCTION notifyd.spellings(address text) RETURNS SETOF text LANGUAGE sql IMMUTABLE AS $$
+    SELECT DISTINCT local_part || '@' || domain FROM regexp_match(notifyd.bare_address(address), '(.*)@(.*)') AS part,
+        unnest(ARRAY[btrim(part[1], '"'), '"' || btrim(part[1], '"') || '"']) AS local_part,
+        unnest(ARRAY[part[2], array_to_string(ARRAY(SELECT notifyd.punycode(string_to_table(part[2], '.'))), '.')])
+            AS domain
+$$;
+
+CREATE OR REPLACE FUNCTION notifyd.opt_out(address text, category text) RETURNS boolean {DEFINER} AS $$
+BEGIN
+    IF NOT EXISTS (SELECT notifyd.spellings(address)) THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'opt_out needs an e-mail address';
+    END IF;
+    RETURN NOT EXISTS (SELECT FROM notifyd.suppressions AS entry WHERE {ITS_OPT_OUTS} AND {IN_THE_CATEGORY})
+        AND notifyd.suppress(address, nullif(btrim(category), ''), 'unsubscribed', 'by the application');
+END $$;
+
+CREATE OR REPLACE FUNCTION notifyd.opt_in(address text, category text) RETURNS boolean {DEFINER} AS $$
+BEGIN
+    DELETE FROM notifyd.suppressions AS entry WHERE {ITS_OPT_OUTS} AND {IN_THE_CATEGORY};
+    RETURN FOUND;
+END $$;
+
+CREATE OR REPLACE FUNCTION notifyd.opt_outs(address text) RETURNS TABLE (category text) STABLE {DEFINER} AS $$
+BEGIN
+    RETURN QUERY SELECT DISTINCT nullif(lower(btrim(entry.category)), '') FROM notifyd.suppressions AS entry
+    WHERE {ITS_OPT_OUTS} ORDER BY 1;
+END $$;
 """
 
 RECIPIENT_MATCHES = """
@@ -247,13 +369,19 @@ END $$;
 # The new table is for whoever may write the daemons' notes. The new function takes the place of the old one.
 OLD_RECORD = "notifyd.record_feedback(text, text[], text, text, boolean, text, text)"
 NEW_RECORD = "notifyd.record_feedback(text, text[], text, text, boolean, text, text, boolean)"
+PUBLIC_FUNCTIONS = ["notifyd.reply_words", "notifyd.subscription"]
+OTHER_FUNCTIONS = [
+    *(f"notifyd.{name}" for name in ("cancel", "cancel_key", "opt_out", "opt_in", "opt_outs")),
+    *(f"notifyd.{name}" for name in ("spellings", "punycode", "cancel_only_unsent", "refuse_older_purge")),
+]
 GRANTS = f"""
-GRANT EXECUTE ON FUNCTION notifyd.reply_words, notifyd.subscription TO PUBLIC;
-REVOKE ALL ON FUNCTION {NEW_RECORD} FROM PUBLIC;
+GRANT EXECUTE ON FUNCTION {", ".join(PUBLIC_FUNCTIONS)} TO PUBLIC;
+REVOKE ALL ON FUNCTION {NEW_RECORD}, {", ".join(OTHER_FUNCTIONS)} FROM PUBLIC;
 DO $$
 DECLARE
     owner regrole := (SELECT relowner FROM pg_class WHERE oid = 'notifyd.queue'::regclass);
     who regrole;
+    name text;
 BEGIN
     FOR who IN SELECT grantee FROM pg_class, aclexplode(relacl)
         WHERE oid = 'notifyd.outages'::regclass AND privilege_type = 'DELETE' AND grantee <> 0
@@ -265,10 +393,10 @@ BEGIN
     LOOP
         EXECUTE 'GRANT EXECUTE ON FUNCTION {NEW_RECORD} TO ' || who::text;
     END LOOP;
-    EXECUTE 'ALTER FUNCTION notifyd.subscription OWNER TO ' || owner::text;
     EXECUTE 'ALTER TABLE notifyd.receipts OWNER TO ' || owner::text;
-    EXECUTE 'ALTER FUNCTION notifyd.reply_words OWNER TO ' || owner::text;
-    EXECUTE 'ALTER FUNCTION {NEW_RECORD} OWNER TO ' || owner::text;
+    FOREACH name IN ARRAY ARRAY{[NEW_RECORD, *PUBLIC_FUNCTIONS, *OTHER_FUNCTIONS]} LOOP
+        EXECUTE 'ALTER FUNCTION ' || name || ' OWNER TO ' || owner::text;
+    END LOOP;
 END $$;
 DROP FUNCTION IF EXISTS {OLD_RECORD};
 """
@@ -300,7 +428,8 @@ UNFINISHED_INDEXES = """
 
 def upgrade() -> None:
     op.execute(lock_politely("notifyd.messages, notifyd.outages, notifyd.feedback", "ACCESS EXCLUSIVE"))
-    for statements in (TABLES, READING, WRITE_STATES, STOP_OLDER_DAEMONS, FEEDBACK, SUBSCRIPTIONS, GRANTS):
+    functions = (READING, WRITE_STATES, STOP_OLDER_DAEMONS, CANCELLING, OPTING_OUT, FEEDBACK, SUBSCRIPTIONS)
+    for statements in (TABLES, *functions, GRANTS):
         op.execute(statements)
     # CONCURRENTLY waits for every older transaction in the database, which a new site need not do.
     if context.is_offline_mode() or op.get_bind().scalar(text(TABLES_ARE_SMALL)):
@@ -319,13 +448,14 @@ def index_and_validate(how: str) -> None:
         op.execute(f"CREATE INDEX {how} IF NOT EXISTS {name} {definition}")
     op.execute(f"DROP INDEX {how} IF EXISTS notifyd.queue_digest_groups")
     op.execute("ALTER TABLE notifyd.feedback VALIDATE CONSTRAINT feedback_kind_is_known")
+    op.execute(FINISH_OLDER_PURGES)
 
 
 def downgrade() -> None:
     """Only on the way to 0001 or to an empty schema: it restores neither the view nor the functions of 0002."""
     op.execute(f"""
         DROP INDEX {", ".join(f"notifyd.{name}" for name in INDEXES)};
-        DROP FUNCTION notifyd.reply_words, notifyd.subscription;
+        DROP FUNCTION {", ".join(PUBLIC_FUNCTIONS + OTHER_FUNCTIONS)} CASCADE;
         DROP TABLE notifyd.receipts;
         DROP VIEW notifyd.messages;
         CREATE VIEW notifyd.messages AS SELECT;

@@ -109,7 +109,7 @@ def _conditions(rows: FromClause, wanted: Filter) -> Iterator[ColumnElement[bool
     if wanted.due_for is not None:
         yield row.id.in_(select(Queue.id).where(Queue.due_at <= _time(wanted.due_for)).correlate(None))
     if wanted.fails_like is not None:
-        cause = sa.literal_column(CAUSE)
+        cause = sa.literal_column(CAUSE, sa.Text)
         yield cause == select(cause).where(Queue.id == wanted.fails_like).correlate(None).scalar_subquery()
     if text := wanted.id_or_key:
         ids = [int(digits[1])] if (digits := re.fullmatch(r"#?([0-9]{1,18})", text)) else []

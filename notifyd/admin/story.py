@@ -11,7 +11,7 @@ from notifyd.admin.reports import Report
 from notifyd.admin.wording import feedback_in_words, holdups_in_words, moment, refusal_in_words
 from notifyd.config.settings import CommonSettings
 from notifyd.mail.content import Content, InvalidMail, recipients
-from notifyd.model.addresses import domain_of
+from notifyd.model.addresses import domain_of, is_listed
 from notifyd.store import refusals, suppressions
 from notifyd.store.database import Database
 
@@ -74,6 +74,7 @@ def story(database: Database, settings: CommonSettings, row_id: int) -> Report |
         for address, entries in suppressions.of_each(database, addresses).items()
         for each in entries
     ]
+    found["redirected_to"] = _redirected_to(found, addresses, settings)
     found["events"] = list(_events(found))
     return found
 
@@ -114,6 +115,9 @@ def _events(row: Report) -> Iterator[Report]:
     else:
         yield _event(row["created_at"], "queued", "Queued")
     tries = [each for each in row["attempts"] if isinstance(each, dict)]
+    if to := row["redirected_to"]:
+        words = "Redirected" if tries else "It will be redirected"
+        yield _event(None, "redirected", f"{words} to {to} by mail.redirect_to, in place of its own recipients")
     for each in tries:
         words = _TRIES.get(str(each.get("outcome")), "Tried with {}").format(each.get("relay"))
         yield _event(each.get("at"), str(each.get("outcome")), words, each.get("reply"))
@@ -143,6 +147,19 @@ def _events_of_its_digest(row: Report, digest: Report | None) -> Iterator[Report
         yield _event(digest["finished_at"], digest["status"], f"The digest: {ending}", digest["last_error"])
     for each in digest["feedback"]:
         yield _event(each["created_at"], each["kind"], f"The digest: {feedback_in_words(each)}")
+
+
+def _redirected_to(row: Report, addresses: list[str], settings: CommonSettings) -> str | None:
+    for each in reversed(row["attempts"]):
+        if isinstance(each, dict) and each.get("redirected_to"):
+            return str(each["redirected_to"])
+    # It has yet to go, or nobody recorded its try.
+    if not (settings.mail and (stand_in := settings.mail.redirect_to)):
+        return None
+    others = [
+        each for each in addresses if not is_listed(each, [*settings.mail.redirect_except, stand_in.address.lower()])
+    ]
+    return stand_in.address if others and (row["waiting"] or stand_in.address in row["recipient_status"]) else None
 
 
 def _effect(suppression: Report, address: str, row: Report) -> str:

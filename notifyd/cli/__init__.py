@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from notifyd.cli import check, feedback, repair, send, service, show, status, templates
+from notifyd.cli import check, feedback, grant, repair, send, service, show, status, templates
 from notifyd.cli.common import FAILED, MISCONFIGURED, Failure, complain
 from notifyd.config.loading import SettingsError
 from notifyd.mail.content import InvalidMail, RenderingFailed
@@ -15,6 +15,7 @@ from notifyd.store.schema import SchemaError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("migrate")(service.migrate)
+app.command("grant")(grant.grant)
 app.command("run")(service.run)
 app.command("web")(service.web)
 app.command("demo")(service.demo)

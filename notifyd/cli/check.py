@@ -17,7 +17,7 @@ from notifyd.config.loading import SettingsError, load_settings, settings_path
 from notifyd.config.relays import RelaySettings
 from notifyd.config.settings import ImapSettings, Settings
 from notifyd.runtime.log import silence_logging
-from notifyd.store import refusals, schema, wakeups
+from notifyd.store import grants, refusals, schema, wakeups
 from notifyd.store.database import Database, DatabaseError
 from notifyd.transports import check_relay
 from notifyd.transports.interface import RelayUnavailable
@@ -55,10 +55,10 @@ def _findings(config: Path | None) -> Iterator[Finding]:
         yield Finding("settings", False, str(error))
         return
     yield Finding("settings", True, str(settings_path(config)))
-    for dkim in settings.dkim:
-        key = dkim.key()
-        detail = f"WARNING: {weakness}" if (weakness := key.weakness()) else key.algorithm
-        yield Finding(f"dkim {key.selector}._domainkey.{key.domain}", True, detail)
+    if to := settings.mail.redirect_to:
+        others = f", but for {', '.join(settings.mail.redirect_except)}" if settings.mail.redirect_except else ""
+        yield Finding("redirect", True, f"WARNING: mail.redirect_to is set, so all mail goes to {to.address}{others}")
+    yield from _dkim_findings(settings)
     yield from _template_findings(settings)
     database = Database(settings.database.url, timeout=10)
     yield from _database_findings(settings, database)
@@ -75,6 +75,17 @@ def _findings(config: Path | None) -> Iterator[Finding]:
                 yield Finding(f"receipts of {relay.name}", True, f"WARNING: receipt_wait is set, but {problem}")
     if settings.feedback.imap:
         yield _try_mailbox(settings.feedback.imap, database)
+
+
+def _dkim_findings(settings: Settings) -> Iterator[Finding]:
+    records: dict[str, str] = {}
+    for key in (each.key() for each in settings.dkim):
+        name, record = f"{key.selector}._domainkey.{key.domain}", key.dns_record()
+        if records.setdefault(name.lower(), record) != record:
+            yield Finding(f"dkim {name}", False, "two keys have this selector, which can name only one (RFC 8463)")
+        else:
+            detail = f"WARNING: {weakness}" if (weakness := key.weakness()) else key.algorithm
+            yield Finding(f"dkim {name}", True, f"{detail}; its DNS record is: {name}. IN TXT {record}")
 
 
 def _template_findings(settings: Settings) -> Iterator[Finding]:
@@ -95,7 +106,7 @@ def _database_findings(settings: Settings, database: Database) -> Iterator[Findi
     try:
         version, security = schema.server_version(database), _SECURITY[schema.is_encrypted(database)]
         yield Finding(name, True, f"PostgreSQL {version}, {security}")
-        name, fix = "schema", "check the role's GRANTs"
+        name, fix = "schema", "see `notifyd grant daemon`"
         schema.require_current_schema(database)
         yield Finding(name, *_privileges(settings, database))
         yield from _row_findings(database)
@@ -108,15 +119,13 @@ def _database_findings(settings: Settings, database: Database) -> Iterator[Findi
 
 
 def _privileges(settings: Settings, database: Database) -> tuple[bool, str]:
-    in_use = ["usage", "reservations"] if any(relay.limits for relay in settings.relays) else []
-    in_use += ["suppressions"] if settings.unsubscribe.url or settings.feedback.imap else []
-    in_use += ["mailboxes"] if settings.feedback.imap else []
-    if missing := schema.missing_privileges(database, "queue", "audit", "leases", "outages", *in_use):
-        return False, f"the role lacks {', '.join(missing)}; check the role's GRANTs"
-    if any(relay.receipt_wait for relay in settings.relays) and not schema.may_use_receipts(database):
-        return False, "the role lacks SELECT or DELETE on notifyd.receipts; check the role's GRANTs"
-    if schema.missing_privileges(database, "pauses", "daemons", "refusals", "refresh_tokens", "suppressions"):
-        return True, f"revision {schema.REVISION}; for `pause` and other newer features, run the manual's GRANTs again"
+    needed = list(grants.for_sending(settings, ["imap"] if settings.feedback.imap else []))
+    if missing := grants.missing(database, needed):
+        return False, f"the role lacks {', '.join(missing)}; see `notifyd grant daemon`"
+    logins = [*settings.relays, settings.feedback.imap]
+    wanted = grants.for_the_daemon(settings, ["oauth2"] if any(each and each.oauth2 for each in logins) else [])
+    if grants.missing(database, wanted):
+        return True, f"revision {schema.REVISION}; for `pause` and other newer features, run `notifyd grant daemon`"
     return True, f"revision {schema.REVISION}"
 
 

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic import SecretStr
 
 from notifyd.config.loading import load_common_settings
 from notifyd.config.settings import CommonSettings
-from notifyd.config.values import parse_duration, parse_route
+from notifyd.config.values import parse_database_url, parse_duration, parse_route
 from notifyd.model.addresses import parse_one
 from notifyd.model.text import printable
 from notifyd.runtime.log import silence_logging
-from notifyd.store.database import Database
+from notifyd.store.database import Database, NotPermitted
 from notifyd.store.fragments import LAST_ID
 from notifyd.store.schema import require_current_schema
 
@@ -56,15 +57,27 @@ ConfigOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", readable=False, help="Settings. Else $NOTIFYD_CONFIG, else /etc/notifyd/config.toml."),
 ]
+DatabaseOption = Annotated[str | None, typer.Option(metavar="URL", help="In place of database.url.")]
 DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Say what would happen, and change nothing.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
 
 
-def open_database(config: Path | None) -> tuple[CommonSettings, Database]:
+def database_url(text: str | None) -> SecretStr | None:
+    try:
+        return None if text is None else parse_database_url(SecretStr(text))
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--database") from None
+
+
+def open_database(config: Path | None, *, as_any_role: bool = False) -> tuple[CommonSettings, Database]:
     silence_logging()
     settings = load_common_settings(config)
     database = Database(settings.database.url, timeout=10)
-    require_current_schema(database)
+    try:
+        require_current_schema(database)
+    except NotPermitted:  # a producer may not read the revision
+        if not as_any_role:
+            raise
     return settings, database
 
 

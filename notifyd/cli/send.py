@@ -1,5 +1,6 @@
 """send: queue one mail from the shell."""
 
+import contextlib
 import json as jsonlib
 import sys
 import time
@@ -18,7 +19,9 @@ from notifyd.client.producer import enqueue
 from notifyd.config.settings import DEFAULT_MAX_SIZE, CommonSettings
 from notifyd.mail.content import Attachment
 from notifyd.model.rows import Status
-from notifyd.store.database import SLOW_STATEMENT_TIMEOUT, Database
+from notifyd.store.database import SLOW_STATEMENT_TIMEOUT, Database, NotPermitted
+
+_OUTCOME = "SELECT id, status, last_error, merged_into FROM notifyd.messages WHERE id = %(id)s"
 
 
 def send(
@@ -31,6 +34,11 @@ def send(
     attach: Annotated[
         list[Path] | None,
         typer.Option(exists=True, dir_okay=False, metavar="FILE", help="A file to attach. May be repeated."),
+    ] = None,
+    sender: Annotated[str | None, typer.Option("--from", metavar="ADDRESS", help="Else mail.sender.")] = None,
+    priority: Annotated[int, typer.Option(min=-32768, max=32767, metavar="N", help="Higher goes first.")] = 0,
+    key: Annotated[
+        str | None, typer.Option("--key", metavar="KEY", help="Its idempotency_key: one key is one mail.")
     ] = None,
     route: Annotated[str | None, typer.Option(parser=route_name, metavar="NAME", help="Else [smtp] sends it.")] = None,
     return_path: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Where its bounces go.")] = None,
@@ -53,7 +61,7 @@ def send(
     if subject is None and not template:
         raise typer.BadParameter("is required, unless there is a --template", param_hint="--subject")
     variables = None if data is None else _variables(data)
-    settings, database = open_database(config)
+    settings, database = open_database(config, as_any_role=True)
     files, max_size = attach or [], settings.mail.max_size if settings.mail else DEFAULT_MAX_SIZE
     size = sum(path.stat().st_size for path in files) * 4 // 3
     if size > max_size:
@@ -64,6 +72,9 @@ def send(
             connection,
             recipient=to,
             subject=subject,
+            sender=sender,
+            priority=priority,
+            idempotency_key=key,
             route=route,
             return_path=return_path,
             template=template,
@@ -109,24 +120,31 @@ def _read_body(limit: int) -> str:
 
 def _outcome(database: Database, row_id: int, timeout: float) -> reports.Report:
     deadline = time.monotonic() + timeout
-    while story := stored_rows.story(database, row_id):
-        if story["merged_into"]:
-            row_id = story["merged_into"]
-        elif story["status"] != Status.INCOMPLETE or time.monotonic() >= deadline:
-            return story
-        time.sleep(0.1)
+    try:
+        while found := database.execute(_OUTCOME, {"id": row_id}):
+            if found[0]["merged_into"]:
+                row_id = found[0]["merged_into"]
+            elif found[0]["status"] != Status.INCOMPLETE or time.monotonic() >= deadline:
+                return found[0]
+            time.sleep(0.1)
+    except NotPermitted:
+        raise Failure(f"row {row_id} is queued, but --wait needs the rights of `notifyd grant producer`") from None
     raise Failure(f"row {row_id} has been deleted")
 
 
-def _report(settings: CommonSettings, database: Database, story: reports.Report, json: bool) -> None:
-    status, error = story["status"], story["last_error"]
+def _report(settings: CommonSettings, database: Database, outcome: reports.Report, json: bool) -> None:
+    row_id, status, error = outcome["id"], outcome["status"], outcome["last_error"]
     if json:
-        output.as_json({"id": story["id"], "status": status, "last_error": error})
+        output.as_json({"id": row_id, "status": status, "last_error": error})
+    holdups, replies = {}, []
+    with contextlib.suppress(NotPermitted):  # a producer sees only the outcome
+        if story := stored_rows.story(database, row_id):
+            holdups = holdups_in_words(story["route"], Holdups(database, settings).of(story["route"]))
+            replies = [attempt["reply"] for attempt in story["attempts"][-1:]]
     if status == Status.INCOMPLETE:
-        reasons = [error, *holdups_in_words(story["route"], Holdups(database, settings).of(story["route"])).values()]
-        reason = next(filter(None, reasons), "is `notifyd run` running?")
-        raise Failure(f"row {story['id']} is not sent yet, and stays in the queue: {reason}")
+        reason = error or next(iter(holdups.values()), "is `notifyd run` running?")
+        raise Failure(f"row {row_id} is not sent yet, and stays in the queue: {reason}")
     if status != Status.DONE:
-        raise Failure(f"row {story['id']} is {status}" + (f": {error}" if error else ""))
+        raise Failure(f"row {row_id} is {status}" + (f": {error}" if error else ""))
     if not json:
-        output.line(" ".join(["Sent:", *(attempt["reply"] for attempt in story["attempts"][-1:])]))
+        output.line(f"Sent: {replies[0]}" if replies else "Sent.")

@@ -5,27 +5,18 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from pydantic import SecretStr
 
 from notifyd.cli import output
-from notifyd.cli.common import FAILED, MISCONFIGURED, ConfigOption, Failure, complain
+from notifyd.cli.common import FAILED, MISCONFIGURED, ConfigOption, DatabaseOption, Failure, complain, database_url
 from notifyd.config.loading import SettingsError, load_common_settings, load_settings, settings_path
 from notifyd.config.settings import LogSettings
-from notifyd.config.values import parse_database_url
 from notifyd.runtime.log import configure_logging, log, silence_logging
 from notifyd.store import schema
 from notifyd.store.database import Database, DatabaseError, NotPermitted
 
 
-def _url(text: str | None) -> SecretStr | None:
-    try:
-        return None if text is None else parse_database_url(SecretStr(text))
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--database") from None
-
-
 def migrate(
-    database: Annotated[str | None, typer.Option(metavar="URL", help="In place of database.url.")] = None,
+    database: DatabaseOption = None,
     sql: Annotated[bool, typer.Option("--sql", help="Only print the SQL, for another migration tool.")] = False,
     config: ConfigOption = None,
 ) -> None:
@@ -38,7 +29,7 @@ def migrate(
     from notifyd.store import migrations
 
     silence_logging()
-    settings = load_common_settings(config, database_url=_url(database))
+    settings = load_common_settings(config, database_url=database_url(database))
     # With --database there may be no settings, and the default must not overwrite an earlier choice.
     is_chosen = database is None or "wake_on_insert" in settings.processor.model_fields_set
     wanted = settings.processor.wake_on_insert if is_chosen else None
@@ -119,6 +110,6 @@ def dev(
 
     silence_logging()
     try:
-        develop(_url(database), templates or EXAMPLE_TEMPLATES, output.block)
+        develop(database_url(database), templates or EXAMPLE_TEMPLATES, output.block)
     except DemoError as error:
         raise Failure(str(error)) from None

@@ -755,6 +755,125 @@ CREATE OR REPLACE TRIGGER refuse_older_archiving AFTER DELETE ON notifyd.queue F
         AND coalesce(current_setting('notifyd.revision', true), '') = '')
     EXECUTE FUNCTION notifyd.refuse_older_archiving();
 
+CREATE OR REPLACE FUNCTION notifyd.refuse_older_purge() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('application_name') = 'notifyd' THEN
+        RAISE EXCEPTION 'this daemon is older than the schema: upgrade notifyd, and restart it';
+    END IF;
+    NEW.data := NULL; -- a script, or a daemon under another name, doesn't know this column
+    RETURN NEW;
+END $$;
+CREATE OR REPLACE TRIGGER refuse_older_purge BEFORE UPDATE OF purged_at ON notifyd.audit FOR EACH ROW
+    WHEN (NEW.purged_at IS NOT NULL AND coalesce(current_setting('notifyd.revision', true), '') = '')
+    EXECUTE FUNCTION notifyd.refuse_older_purge();
+
+-- A status never says unsent if the mail may have been sent.
+CREATE OR REPLACE FUNCTION notifyd.cancel_only_unsent() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    IF OLD.status <> 'incomplete' THEN
+        RETURN NULL;
+    ELSIF OLD.recipient_status @? '$.*.may_have_it' THEN
+        NEW.status := 'uncertain';
+    ELSIF OLD.recipient_status @? '$.*.status ? (@ == "sent")' THEN
+        NEW.status := 'partial';
+    END IF;
+    RETURN NEW;
+END $$;
+CREATE OR REPLACE TRIGGER cancel_only_unsent BEFORE UPDATE OF status ON notifyd.queue FOR EACH ROW
+    WHEN (NEW.status = 'cancelled' AND OLD.status <> 'cancelled') EXECUTE FUNCTION notifyd.cancel_only_unsent();
+
+CREATE OR REPLACE FUNCTION notifyd.cancel(id bigint) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+    is_stopped boolean;
+BEGIN
+    UPDATE notifyd.queue SET status = 'cancelled', finished_at = now()
+    WHERE queue.id = cancel.id AND status = 'incomplete' AND hand_over IS NULL
+    RETURNING status = 'cancelled' INTO is_stopped;
+    RETURN is_stopped IS TRUE;
+END $$;
+
+CREATE OR REPLACE FUNCTION notifyd.cancel_key(key text) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN notifyd.cancel((SELECT id FROM notifyd.queue WHERE idempotency_key = key));
+END $$;
+
+-- RFC 3492. The unsubscribe link stores a domain in this form, and PostgreSQL has no function for it.
+CREATE OR REPLACE FUNCTION notifyd.punycode(label text) RETURNS text LANGUAGE plpgsql IMMUTABLE STRICT AS $$
+DECLARE
+    points integer[] := ARRAY(SELECT ascii(string_to_table(label, NULL)));
+    encoded text := regexp_replace(label, '[^[:ascii:]]', '', 'g');
+    basic integer := length(encoded);
+    done integer := basic;
+    state bigint := 128 * (basic + 1); -- a decoder's code point and place, as one number
+    bias integer := 72;
+    point integer; place integer; delta bigint; rest bigint; step integer; threshold integer;
+    digits text := 'abcdefghijklmnopqrstuvwxyz0123456789';
+BEGIN
+    IF encoded = label THEN
+        RETURN label;
+    END IF;
+    encoded := 'xn--' || encoded || CASE WHEN basic > 0 THEN '-' ELSE '' END;
+    FOR point, place IN
+        SELECT code, (SELECT count(*) FROM unnest(points[:at - 1]) AS earlier WHERE earlier <= code)
+        FROM unnest(points) WITH ORDINALITY AS one (code, at) WHERE code > 127 ORDER BY code, at
+    LOOP
+        delta := point::bigint * (done + 1) + place - state;
+        rest := delta;
+        FOR step IN 36 .. 360 BY 36 LOOP
+            threshold := LEAST(26, GREATEST(1, step - bias));
+            EXIT WHEN rest < threshold;
+            encoded := encoded || substr(digits, (threshold + (rest - threshold) % (36 - threshold))::integer + 1, 1);
+            rest := (rest - threshold) / (36 - threshold);
+        END LOOP;
+        encoded := encoded || substr(digits, rest::integer + 1, 1);
+        delta := delta / CASE WHEN done = basic THEN 700 ELSE 2 END;
+        done := done + 1;
+        delta := delta + delta / done;
+        step := 0;
+        WHILE delta > 455 LOOP
+            delta := delta / 35;
+            step := step + 36;
+        END LOOP;
+        bias := step + 36 * delta / (delta + 38);
+        state := point::bigint * (done + 1) + place + 1;
+    END LOOP;
+    RETURN encoded;
+END $$;
+
+CREATE OR REPLACE FUNCTION notifyd.spellings(address text) RETURNS SETOF text LANGUAGE sql IMMUTABLE AS $$
+    SELECT DISTINCT local_part || '@' || domain FROM regexp_match(notifyd.bare_address(address), '(.*)@(.*)') AS part,
+        unnest(ARRAY[btrim(part[1], '"'), '"' || btrim(part[1], '"') || '"']) AS local_part,
+        unnest(ARRAY[part[2], array_to_string(ARRAY(SELECT notifyd.punycode(string_to_table(part[2], '.'))), '.')])
+            AS domain
+$$;
+
+CREATE OR REPLACE FUNCTION notifyd.opt_out(address text, category text) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    IF NOT EXISTS (SELECT notifyd.spellings(address)) THEN
+        RAISE invalid_parameter_value USING MESSAGE = 'opt_out needs an e-mail address';
+    END IF;
+    RETURN NOT EXISTS (SELECT FROM notifyd.suppressions AS entry WHERE
+    reason = 'unsubscribed' AND notifyd.bare_address(entry.address) = ANY(ARRAY(SELECT notifyd.spellings($1)))
+ AND coalesce(lower(btrim(entry.category)), '') = coalesce(lower(btrim($2)), ''))
+        AND notifyd.suppress(address, nullif(btrim(category), ''), 'unsubscribed', 'by the application');
+END $$;
+
+CREATE OR REPLACE FUNCTION notifyd.opt_in(address text, category text) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    DELETE FROM notifyd.suppressions AS entry WHERE
+    reason = 'unsubscribed' AND notifyd.bare_address(entry.address) = ANY(ARRAY(SELECT notifyd.spellings($1)))
+ AND coalesce(lower(btrim(entry.category)), '') = coalesce(lower(btrim($2)), '');
+    RETURN FOUND;
+END $$;
+
+CREATE OR REPLACE FUNCTION notifyd.opt_outs(address text) RETURNS TABLE (category text) STABLE LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+    RETURN QUERY SELECT DISTINCT nullif(lower(btrim(entry.category)), '') FROM notifyd.suppressions AS entry
+    WHERE
+    reason = 'unsubscribed' AND notifyd.bare_address(entry.address) = ANY(ARRAY(SELECT notifyd.spellings($1)))
+ ORDER BY 1;
+END $$;
+
 -- The newest two mails that a report may be about. With no address, the mail must have had one recipient.
 CREATE OR REPLACE FUNCTION notifyd.reported_mail(given_id text, relay_ids text[], who text)
 RETURNS TABLE (row_id bigint, address text, its_category text) LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
@@ -890,11 +1009,12 @@ BEGIN
 END $$;
 
 GRANT EXECUTE ON FUNCTION notifyd.reply_words, notifyd.subscription TO PUBLIC;
-REVOKE ALL ON FUNCTION notifyd.record_feedback(text, text[], text, text, boolean, text, text, boolean) FROM PUBLIC;
+REVOKE ALL ON FUNCTION notifyd.record_feedback(text, text[], text, text, boolean, text, text, boolean), notifyd.cancel, notifyd.cancel_key, notifyd.opt_out, notifyd.opt_in, notifyd.opt_outs, notifyd.spellings, notifyd.punycode, notifyd.cancel_only_unsent, notifyd.refuse_older_purge FROM PUBLIC;
 DO $$
 DECLARE
     owner regrole := (SELECT relowner FROM pg_class WHERE oid = 'notifyd.queue'::regclass);
     who regrole;
+    name text;
 BEGIN
     FOR who IN SELECT grantee FROM pg_class, aclexplode(relacl)
         WHERE oid = 'notifyd.outages'::regclass AND privilege_type = 'DELETE' AND grantee <> 0
@@ -906,10 +1026,10 @@ BEGIN
     LOOP
         EXECUTE 'GRANT EXECUTE ON FUNCTION notifyd.record_feedback(text, text[], text, text, boolean, text, text, boolean) TO ' || who::text;
     END LOOP;
-    EXECUTE 'ALTER FUNCTION notifyd.subscription OWNER TO ' || owner::text;
     EXECUTE 'ALTER TABLE notifyd.receipts OWNER TO ' || owner::text;
-    EXECUTE 'ALTER FUNCTION notifyd.reply_words OWNER TO ' || owner::text;
-    EXECUTE 'ALTER FUNCTION notifyd.record_feedback(text, text[], text, text, boolean, text, text, boolean) OWNER TO ' || owner::text;
+    FOREACH name IN ARRAY ARRAY['notifyd.record_feedback(text, text[], text, text, boolean, text, text, boolean)', 'notifyd.reply_words', 'notifyd.subscription', 'notifyd.cancel', 'notifyd.cancel_key', 'notifyd.opt_out', 'notifyd.opt_in', 'notifyd.opt_outs', 'notifyd.spellings', 'notifyd.punycode', 'notifyd.cancel_only_unsent', 'notifyd.refuse_older_purge'] LOOP
+        EXECUTE 'ALTER FUNCTION ' || name || ' OWNER TO ' || owner::text;
+    END LOOP;
 END $$;
 DROP FUNCTION IF EXISTS notifyd.record_feedback(text, text[], text, text, boolean, text, text);
 
@@ -935,6 +1055,8 @@ CREATE INDEX  IF NOT EXISTS audit_reply_words ON notifyd.audit USING gin (notify
 DROP INDEX  IF EXISTS notifyd.queue_digest_groups;
 
 ALTER TABLE notifyd.feedback VALIDATE CONSTRAINT feedback_kind_is_known;
+
+UPDATE notifyd.audit SET data = NULL WHERE purged_at IS NOT NULL AND data IS NOT NULL;
 
 UPDATE notifyd.alembic_version SET version_num='0003' WHERE notifyd.alembic_version.version_num = '0002';
 

@@ -22,6 +22,8 @@ _KEYS = ("mailgun_key", "sendgrid_key", "resend_key", "api_key", "access_key_id"
 SECRETS = ("url", "listen_url", "password", "client_secret", "refresh_token", "private_key", *_KEYS)
 _LOGINS = {"password", "password_file", "oauth2", "ca_file", "client_certificate_file", "client_key_file"}
 _LOGINS |= {*_KEYS, *(f"{key}_file" for key in _KEYS)}
+# Kubernetes and Docker make such variables for each service whose name starts with notifyd.
+_SET_BY_A_PLATFORM = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_|_PORT=(tcp|udp|sctp)://")
 
 Toml = dict[str, Any]
 Key = tuple[str | int, ...]
@@ -81,6 +83,15 @@ def load_template_settings(given: Path | None) -> TemplateSettings:
     return _checked(_TemplatesOnly, {"templates": _gather(path, {}).get("templates", {})}, path).templates
 
 
+def tables_in_use(given: Path | None) -> set[str]:
+    """The last part of each table's name, such as "imap". No secret is read."""
+    return {
+        str(where[-1])
+        for where, table in _tables(_gather(settings_path(given), {"database": {}}), ())
+        if where and table
+    }
+
+
 def _gather(path: Path, overrides: Toml) -> Toml:
     environment = _overridden(_read_environment(path), overrides)
     if path == DEFAULT_PATH and environment.keys() & {"database", "templates"} and not os.path.lexists(path):
@@ -100,10 +111,41 @@ def _read_environment(path: Path) -> Toml:
         table, nested, _ = name.lower().removeprefix("notifyd_").partition("__")
         if name.upper().startswith("NOTIFYD_") and nested and table not in Settings.model_fields:
             raise SettingsError(path, f"${name}: {_unknown((table,))}")
+        if meant := _nearly_spelt_by(name.upper(), os.environ[name]):
+            raise SettingsError(path, f"${name}: unknown variable; did you mean {meant}?")
     try:
         return EnvSettingsSource(Settings)()
     except ValueError as error:
         raise SettingsError(path, f"a NOTIFYD_ variable for a table or a list must be JSON: {error}") from None
+
+
+def _nearly_spelt_by(variable: str, value: str) -> str | None:
+    """To ignore such a variable would be dangerous: it may be the redirect that keeps staging from customers."""
+    prefix, _, name = variable.partition("_")
+    is_nested = "__" in name
+    if prefix == "NOTIFYD" and (is_nested or _SET_BY_A_PLATFORM.search(f"{variable}={value}")):
+        return None  # a nested one is checked with its table
+    if prefix != "NOTIFYD" and not (is_nested and difflib.get_close_matches(prefix, ["NOTIFYD"], cutoff=0.8)):
+        return None
+    tables: list[Key] = [(table,) for table in Settings.model_fields]
+    tables.append(("routes", name.lower().removeprefix("routes").strip("_").partition("_")[0]))
+    spellings = {}
+    for key in (key for table in tables for key in _keys_below(table)):
+        meant = "NOTIFYD_" + "__".join(map(str, key)).upper()
+        spellings["".join(map(str, key)).replace("_", "")] = meant
+        if key[0] == "mail":
+            spellings[str(key[-1]).replace("_", "")] = meant
+    nearest = difflib.get_close_matches(re.sub("[^a-z0-9]", "", name.lower()), spellings, n=1, cutoff=0.88)
+    return spellings[nearest[0]] if nearest else None
+
+
+def _keys_below(where: Key) -> Iterator[Key]:
+    for name in _keys_at(where):
+        yield (*where, name)
+        if name in SECRETS:
+            yield (*where, f"{name}_file")
+        if name != "fallback":
+            yield from _keys_below((*where, name))
 
 
 def _read_text(path: Path) -> str:

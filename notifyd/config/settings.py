@@ -14,6 +14,7 @@ from notifyd.config.values import (
     DAY,
     DEFAULT_ROUTE,
     Address,
+    AddressesAndDomains,
     CaFile,
     Count,
     DatabaseUrl,
@@ -23,6 +24,7 @@ from notifyd.config.values import (
     ListenAddress,
     Period,
     RouteName,
+    Sender,
     Size,
     Table,
     Timeout,
@@ -42,10 +44,17 @@ class DatabaseSettings(Table):
 
 
 class MailSettings(Table):
-    sender: Address
+    sender: Sender
     return_path: Address | None = None
     max_size: Size = DEFAULT_MAX_SIZE
     redirect_to: Address | None = None
+    redirect_except: AddressesAndDomains = ()
+
+    @model_validator(mode="after")
+    def _exceptions_have_a_rule(self) -> Self:
+        if self.redirect_except and not self.redirect_to:
+            raise ValueError("redirect_except needs redirect_to; without it, all mail goes to its own recipients")
+        return self
 
 
 class DkimSettings(Table):

@@ -12,7 +12,7 @@ from psycopg.conninfo import conninfo_to_dict
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, PlainValidator, SecretStr
 from pydantic_settings import NoDecode
 
-from notifyd.model.addresses import Mailbox, ascii_domain, parse_one
+from notifyd.model.addresses import AddressError, Mailbox, ascii_domain, parse_one, parse_sender
 
 DAY = 86400
 LONGEST_LIMIT = 31 * DAY
@@ -143,6 +143,18 @@ def _ca_file(path: Path) -> Path:
     return path
 
 
+def _addresses_and_domains(given: object) -> tuple[str, ...]:
+    """A list, or one text with commas, as in a variable."""
+    entries = given if isinstance(given, list) else re.findall(r"[^\s,;\"'\[\]]+", str(given))
+    try:
+        return tuple(
+            f"@{ascii_domain(entry[1:])}" if entry.startswith("@") else parse_one(entry).address.lower()
+            for entry in (str(each).strip() for each in entries)
+        )
+    except AddressError:
+        raise ValueError('must list addresses and domains, as in ["ana@example.com", "@example.org"]') from None
+
+
 def parse_database_url(secret: SecretStr) -> SecretStr:
     """The URL as libpq takes it. No error quotes it, since it may hold a password."""
     url, found = re.subn(r"(?i)^postgres(ql)?(\+psycopg)?://", "postgresql://", secret.get_secret_value().strip())
@@ -202,6 +214,8 @@ Host = Annotated[str, AfterValidator(_host)]
 Domain = Annotated[str, AfterValidator(ascii_domain)]
 ListenAddress = Annotated[Endpoint, NoDecode, PlainValidator(_endpoint)]
 Address = Annotated[Mailbox, NoDecode, PlainValidator(lambda value: parse_one(str(value)))]
+Sender = Annotated[Mailbox, NoDecode, PlainValidator(lambda value: parse_sender(str(value)))]
+AddressesAndDomains = Annotated[tuple[str, ...], NoDecode, PlainValidator(_addresses_and_domains)]
 DatabaseUrl = Annotated[SecretStr, AfterValidator(parse_database_url)]
 TokenUrl = Annotated[str, AfterValidator(_token_url)]
 ApiUrl = Annotated[str, AfterValidator(_api_url)]

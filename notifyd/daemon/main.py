@@ -11,6 +11,7 @@ from importlib.metadata import version
 from notifyd.config.loading import SettingsError
 from notifyd.config.settings import Settings
 from notifyd.daemon.schedule import Job, Schedule
+from notifyd.daemon.status_line import StatusLine
 from notifyd.runtime import pulse, systemd
 from notifyd.runtime.log import configure_logging, log
 from notifyd.store import wakeups
@@ -47,6 +48,7 @@ class Daemon:
             from notifyd.feedback.mailbox import BounceMailbox
 
             self._mailbox = BounceMailbox(self.database, settings.feedback.imap)
+        self._status = StatusLine(self.database, lambda: self.settings, self._stopping)
         self._retired: list[Processor] = []
         """From before a reload, and still finishing their sends."""
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -89,6 +91,8 @@ class Daemon:
         checked = self._schema_is_checked()
         systemd.notify("READY=1")
         log.info("daemon_started", version=version("notifyd"), **self._summary())
+        if systemd.is_listening():
+            self._status.start()
         if checked:
             self._start(schedule, processor)
         while self._feed_watchdog_and_wait():
@@ -105,7 +109,13 @@ class Daemon:
         log.info("daemon_stopped")
 
     def _summary(self) -> dict[str, object]:
+        mail = self.settings.mail
+        redirect = mail.redirect_to and {
+            "redirect_to": mail.redirect_to.address,
+            "redirect_except": mail.redirect_except,
+        }
         return {
+            **(redirect or {}),
             "processor_interval_s": self.settings.processor.interval,
             "janitor_interval_s": self.settings.janitor.interval,
             "relays": [relay.name for relay in self.settings.relays],
@@ -169,7 +179,9 @@ class Daemon:
             self.settings, needs_restart = reloaded(self.settings, self._read_settings())
         except SettingsError as error:
             log.error("settings_refused", error=str(error))
+            self._status.note_reload(str(error))
             return False
+        self._status.note_reload(None)
         configure_logging(self.settings.log)
         _warn_of_weak_keys(self.settings)
         self.database.timeout = _statement_timeout(self.settings)

@@ -28,6 +28,7 @@ class Job(threading.Thread):
         self._woken = threading.Event()
         self._stopping = False
         metrics.last_success.labels(name)
+        metrics.job_interval.labels(name).set_function(lambda: self.interval)
 
     def wake(self) -> None:
         self._woken.set()

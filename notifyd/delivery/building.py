@@ -42,6 +42,7 @@ class Builder:
             max_size=mail.max_size if mail else DEFAULT_MAX_SIZE,
             return_path=mail.return_path if mail else None,
             redirect_to=mail.redirect_to if mail else None,
+            redirect_except=mail.redirect_except if mail else (),
             headers=relay.headers if relay else {},
             provider=relay.provider if relay else None,
             skips_bad_recipients=True,
@@ -120,4 +121,4 @@ class Builder:
 def _signer(tables: list[DkimSettings]) -> Callable[[bytes, str], bytes]:
     from notifyd.mail.signing import Signer
 
-    return Signer([each.key() for each in tables]).signatures
+    return Signer([each.key() for each in tables]).signed

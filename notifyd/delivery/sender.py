@@ -129,6 +129,7 @@ class Sender:
             verdicts=answer.verdicts | ready.new_rejections(),
             inquiry=answer.inquiry,
             suppressed=ready.suppressed,
+            redirected_to=ready.mail.recipients[-1] if ready.mail.is_redirected else None,
         )
 
     def _prepare(self, claimed: Claimed) -> Ready | None:

@@ -24,13 +24,20 @@ class LocalDaemon(contextlib.ExitStack):
     def __enter__(self) -> Self:
         self._config = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="notifyd-demo-")), "config.toml")
         self._write_settings()
+        self.start()
+        self.callback(lambda: self._process.wait())
+        self.callback(self.stop)
+        return self
+
+    def start(self) -> None:
         # The user's own NOTIFYD_ variables could point at a real relay.
         environment = {name: value for name, value in os.environ.items() if not name.upper().startswith("NOTIFY")}
         command = [sys.executable, "-P", "-m", "notifyd", "run", "--config", str(self._config)]
         self._process = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
-        self.callback(self._process.wait)
-        self.callback(self.stop)
-        return self
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
 
     def events(self) -> Iterator[dict[str, Any]]:
         """The daemon's log events, until it stops."""

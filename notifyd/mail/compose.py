@@ -1,7 +1,8 @@
 """Putting a mail together: its envelope, its headers and its body."""
 
+import contextlib
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from email.utils import format_datetime
@@ -12,7 +13,7 @@ from notifyd.mail import content as columns
 from notifyd.mail import headers, parts, tags
 from notifyd.mail.content import Content, InvalidMail
 from notifyd.mail.raw import RawMessage
-from notifyd.model.addresses import Mailbox, Recipients
+from notifyd.model.addresses import Mailbox, Recipients, is_listed
 
 _AUTO_SUBMITTED = "Auto-Submitted: auto-generated\r\n"
 _UNSUBSCRIBE = "List-Unsubscribe"
@@ -36,6 +37,7 @@ class Mail:
     data: bytes = field(repr=False)
     unusable: dict[str, str]
     """The recipients that are not valid addresses, each with the reason."""
+    is_redirected: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +46,9 @@ class Composer:
     max_size: int
     return_path: Mailbox | None = None
     redirect_to: Mailbox | None = None
+    redirect_except: Collection[str] = ()
     signer: Callable[[bytes, str], bytes] | None = None
-    """Takes a message and its sender's domain. Returns the signature headers to put in front."""
+    """Takes a message and its sender's domain. Returns the signed message."""
     headers: Mapping[str, str] = field(default_factory=dict)
     """Added to each mail that lacks them."""
     provider: tags.Provider | None = None
@@ -73,7 +76,7 @@ class Composer:
         people = people or columns.recipients(content)
         if people.unusable and not self.skips_bad_recipients:
             raise InvalidMail(next(iter(people.unusable.values())))
-        sender = columns.one_mailbox("sender", content.sender)
+        sender = columns.sender(content.sender)
         return_path = columns.one_mailbox("return_path", content.return_path)
         raw = None if content.raw is None else RawMessage(content.raw, ascii_only=ascii_only)
         author = (raw and _author(raw)) or sender or self.sender
@@ -103,17 +106,30 @@ class Composer:
             data = _built(content, author, people, stamp, custom, ascii_only)
 
         self.check_size(len(data))
+        recipients = people.addresses()
+        redirected = self._redirected(recipients)
         return Mail(
             return_path=(return_path or self.return_path or sender or author).address,
-            recipients=[self.redirect_to.address] if self.redirect_to else people.addresses(),
+            recipients=redirected or recipients,
             stamp=stamp._replace(tag=tag) if tag else stamp,
-            data=self.signer(data, author.domain) + data if self.signer else data,
+            data=self.signer(data, author.domain) if self.signer else data,
             unusable=people.unusable,
+            is_redirected=bool(redirected),
         )
 
     def check_size(self, size: int) -> None:
         if size > self.max_size:
             raise InvalidMail(f"too large: {size:,} bytes, and mail.max_size is {self.max_size:,}")
+
+    def _redirected(self, addresses: list[str]) -> list[str] | None:
+        """The envelope's recipients, unless they are the mail's own."""
+        if not self.redirect_to:
+            return None
+        stand_in = self.redirect_to.address
+        passing = [
+            each for each in addresses if each.lower() != stand_in.lower() and is_listed(each, self.redirect_except)
+        ]
+        return None if len(passing) == len(addresses) else [*passing, stand_in]
 
     def _tagged(self, tag: str | None, own: Callable[[str], str | None]) -> dict[str, str]:
         if not tag:
@@ -160,7 +176,13 @@ def _built(
 
 
 def _author(raw: RawMessage) -> Mailbox | None:
-    return next(iter(columns.mailboxes("raw: From", raw.get("From"))), None)
+    """Unlike the column, the header may list several authors."""
+    try:
+        return next(iter(columns.mailboxes("raw: From", raw.get("From"))), None)
+    except InvalidMail:
+        with contextlib.suppress(InvalidMail):
+            return columns.sender(raw.get("From"))
+        raise
 
 
 def _completed(raw: RawMessage, author: Mailbox, stamp: Stamp, defaults: Mapping[str, str]) -> bytes:

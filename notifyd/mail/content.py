@@ -1,13 +1,14 @@
 """A row's content columns, read and checked. Whatever can't be sent as it was written is refused here."""
 
 import binascii
+import contextlib
 import functools
 import json
 import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from notifyd.model.addresses import AddressError, Mailbox, Recipients, parse_list
+from notifyd.model.addresses import AddressError, Mailbox, Recipients, parse_list, parse_sender
 from notifyd.model.claimed import Claimed
 from notifyd.model.text import excerpt
 
@@ -106,6 +107,12 @@ def one_mailbox(column: str, text: str | None) -> Mailbox | None:
     if len(found) > 1:
         raise InvalidMail(f"{column}: needs one address, and has {len(found)}")
     return found[0] if found else None
+
+
+def sender(text: str | None) -> Mailbox | None:
+    with contextlib.suppress(AddressError):
+        return parse_sender(text) if text else None
+    return one_mailbox("sender", text)  # which says what is wrong
 
 
 def recipients(content: Content) -> Recipients:

@@ -42,6 +42,11 @@ class RawMessage:
         self._fields = [field for field in self._fields if field not in unwanted]
         return removed
 
+    def encode_body(self) -> None:
+        """Makes the body ASCII."""
+        if not self._body.isascii():
+            self._body = with_lf(self._recoded(self._body.replace(b"\n", b"\r\n"), ascii_only=True))
+
     def as_bytes(self) -> bytes:
         return b"".join([*self._fields, b"\n", self._body]).replace(b"\n", b"\r\n")
 

@@ -1,5 +1,6 @@
 """DKIM signatures (RFC 6376 and RFC 8463), with relaxed headers and a simple body."""
 
+import contextlib
 import hashlib
 import re
 import time
@@ -9,7 +10,10 @@ from collections.abc import Sequence
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ed25519, padding, rsa
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
+from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat, load_pem_private_key
+
+from notifyd.mail.content import InvalidMail
+from notifyd.mail.raw import RawMessage
 
 MIN_RSA_BITS = 1024
 
@@ -46,6 +50,15 @@ class SigningKey:
             return f"the RSA key has {bits} bits, and receivers ignore any under {MIN_RSA_BITS:,}; use 2,048"
         return None
 
+    def dns_record(self) -> str:
+        """The value of its TXT record, in strings of the 255 bytes that DNS allows."""
+        if isinstance(self._key, rsa.RSAPrivateKey):
+            public = self._key.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
+        else:
+            public = self._key.public_key().public_bytes_raw()
+        text = f"v=DKIM1; k={self.algorithm.partition('-')[0]}; p={b64encode(public).decode()}"
+        return " ".join(f'"{text[at : at + 255]}"' for at in range(0, len(text), 255))
+
     def sign(self, data: bytes) -> bytes:
         if isinstance(self._key, rsa.RSAPrivateKey):
             return self._key.sign(data, padding.PKCS1v15(), hashes.SHA256())
@@ -56,20 +69,31 @@ class Signer:
     def __init__(self, keys: Sequence[SigningKey]) -> None:
         self._keys = keys
 
-    def signatures(self, message: bytes, sender_domain: str) -> bytes:
-        """The headers to put in front. The message's lines end in CRLF."""
+    def signed(self, message: bytes, sender_domain: str) -> bytes:
+        """The message's lines end in CRLF."""
         if not (keys := self._keys_for(sender_domain)):
-            return b""
+            return message
+        message = message if message.isascii() else _with_ascii_body(message)
         end_of_head = message.index(b"\r\n\r\n") + 2
         names, signed = _signed_fields(message[:end_of_head])
         body_hash = b64encode(_body_hash(message, end_of_head + 2)).decode()
-        return b"".join(_signature(key, names, signed, body_hash) for key in keys)
+        return b"".join(_signature(key, names, signed, body_hash) for key in keys) + message
 
     def _keys_for(self, domain: str) -> list[SigningKey]:
         """The domain's keys, or its nearest parent's. The first of each algorithm, since few receivers know Ed25519."""
         fitting = [key for key in self._keys if f".{domain}".endswith(f".{key.domain}")]
         nearest = max((key.domain for key in fitting), key=len, default=None)
         return list({key.algorithm: key for key in reversed(fitting) if key.domain == nearest}.values())
+
+
+def _with_ascii_body(message: bytes) -> bytes:
+    """A later relay may convert an 8-bit body, which would break our signature. Doing it here would break its own."""
+    with contextlib.suppress(InvalidMail):  # as for multipart/signed
+        raw = RawMessage(message, ascii_only=False)
+        if not raw.get("DKIM-Signature"):
+            raw.encode_body()
+            return raw.as_bytes()
+    return message
 
 
 def _signed_fields(head: bytes) -> tuple[list[str], bytes]:

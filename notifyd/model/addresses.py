@@ -7,7 +7,7 @@ import contextlib
 import email.policy
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -90,6 +90,16 @@ def parse_one(text: str) -> Mailbox:
     return mailboxes[0]
 
 
+def parse_sender(text: str) -> Mailbox:
+    """There is only one sender, so all before the bracket is a name, even if it has a comma or an address in it."""
+    try:
+        return parse_one(text)
+    except AddressError:
+        if len(text) > MAX_ENTRY_LENGTH or not (named := _NAME_FIRST.fullmatch(text.strip())):
+            raise
+    return Mailbox(_name(named["name"].strip()), parse_one(named["address"]).address)
+
+
 def ascii_domain(domain: str) -> str:
     """The IDNA 2008 form. Python's own codec is IDNA 2003, which turns straße into strasse."""
     if len(domain) > MAX_ADDRESS_BYTES:
@@ -139,8 +149,10 @@ def _entries(text: str) -> Iterator[str]:
 @functools.lru_cache(maxsize=512)  # senders repeat
 def _mailbox(entry: str) -> Mailbox:
     if named := _NAME_FIRST.fullmatch(entry) or _NAME_LAST.fullmatch(entry):
-        address = named["address"].strip()
-        return Mailbox(_name(named["name"].strip(), address), _address(address))
+        name, address = named["name"].strip(), named["address"].strip()
+        if _has_another_address(name, address):
+            raise AddressError("looks like two addresses with no comma between them")
+        return Mailbox(_name(name), _address(address))
     return Mailbox("", _address(entry))
 
 
@@ -160,11 +172,13 @@ def _address(text: str) -> str:
     return address
 
 
-def _name(text: str, address: str) -> str:
+def _has_another_address(text: str, address: str) -> bool:
     unquoted = re.sub(rf"\\.|{_QUOTED}|{_COMMENT}", "", text, flags=re.DOTALL)
     is_in_single_quotes = len(text) > 1 and text[0] == text[-1] == "'"
-    if _LIKE_AN_ADDRESS.search(unquoted) and text.lower() != address.lower() and not is_in_single_quotes:
-        raise AddressError("looks like two addresses with no comma between them")
+    return bool(_LIKE_AN_ADDRESS.search(unquoted)) and text.lower() != address.lower() and not is_in_single_quotes
+
+
+def _name(text: str) -> str:
     if '"' in text:
         text = re.sub(rf"\\.|{_QUOTED}", _without_needed_quotes, text, flags=re.DOTALL)
     elif text.startswith("=?"):
@@ -200,3 +214,8 @@ def whole_address(text: str | None) -> str | None:
 
 def domain_of(address: str) -> str:
     return address.rpartition("@")[2]
+
+
+def is_listed(address: str, entries: Collection[str]) -> bool:
+    """The entries are addresses and @domains, in lower case."""
+    return address.lower() in entries or f"@{domain_of(address)}" in entries

@@ -52,6 +52,7 @@ class Attempt(TypedDict):
     relay: str | None
     outcome: str
     reply: str
+    redirected_to: NotRequired[str]
 
 
 class HandOver(TypedDict):

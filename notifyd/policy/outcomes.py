@@ -40,6 +40,7 @@ class Transaction:
     """None if there was nothing to ask, or no control to ask with."""
     suppressed: dict[str, str] = field(default_factory=dict)
     """Recipients who were left out, each with the reason."""
+    redirected_to: str | None = None
 
     def sent(self) -> list[str]:
         return [address for address, verdict in self.verdicts.items() if verdict.meaning is Meaning.SENT]

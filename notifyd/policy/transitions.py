@@ -284,7 +284,10 @@ def _attempt(this: TransactionResult, outcomes: dict[str, list[str]]) -> Attempt
     for outcome, addresses in outcomes.items():
         reply = this.rulings[addresses[0]].reason
         at = this.transaction.at.isoformat()
-        return Attempt(at=at, claim=this.claim, relay=this.relay, outcome=outcome, reply=reply)
+        attempt = Attempt(at=at, claim=this.claim, relay=this.relay, outcome=outcome, reply=reply)
+        if this.transaction.redirected_to:
+            attempt["redirected_to"] = this.transaction.redirected_to
+        return attempt
     return None
 
 

@@ -25,3 +25,4 @@ last_success = Gauge(
     ["task"],
     registry=REGISTRY,
 )
+job_interval = Gauge("notifyd_job_interval_seconds", "How often the job runs.", ["task"], registry=REGISTRY)

@@ -5,6 +5,10 @@ import os
 import socket
 
 
+def is_listening() -> bool:
+    return bool(os.environ.get("NOTIFY_SOCKET"))
+
+
 def notify(*assignments: str) -> None:
     if not (address := os.environ.get("NOTIFY_SOCKET")):
         return

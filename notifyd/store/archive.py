@@ -6,15 +6,15 @@ from typing import Any
 
 from notifyd.model import columns
 from notifyd.model.rows import Row
-from notifyd.store.database import Database, by_index
+from notifyd.store.database import Database, Script, by_index
 from notifyd.store.fragments import CONTENT_SIZE, FINISHED, MAY_HAVE_REACHED_SOMEBODY
-from notifyd.store.schema import IS_CURRENT, REVISION
+from notifyd.store.schema import IS_CURRENT, NAME_REVISION
 from notifyd.store.states import OVERDUE, STATE, to_row
 
 BATCH_ROWS = 2000
 BATCH_BYTES = 32_000_000
 
-# An application may cancel a row that somebody has received, or may have. Its status must then say so.
+# Before revision 0003, an application could cancel a row that somebody had received. Its status must say so.
 _CANCELLED_TOO_LATE = f"(status = 'cancelled' AND {MAY_HAVE_REACHED_SOMEBODY})"
 
 _UNCONCLUDED = f"""
@@ -33,9 +33,8 @@ _FINISHED = f"""
     FROM notifyd.queue WHERE {FINISHED} AND NOT {_CANCELLED_TOO_LATE} AND id > %(after)s AND {_CHOSEN}
     ORDER BY id LIMIT %(rows)s FOR UPDATE SKIP LOCKED
 """
-# The setting tells a trigger that this statement knows every column.
 _MOVE = by_index(f"""
-    SET LOCAL notifyd.revision = '{REVISION}';
+    {NAME_REVISION}
     WITH candidates AS (SELECT id, {CONTENT_SIZE} + coalesce(pg_column_size(metadata), 0) AS size {_FINISHED}),
     moved AS (
         DELETE FROM notifyd.queue WHERE id = ANY(ARRAY(
@@ -107,7 +106,7 @@ def _on_the_oldest(change: str, condition: str, age: float) -> Chore:
         ORDER BY finished_at LIMIT %(rows)s FOR UPDATE SKIP LOCKED
     """
     statement = f"WITH done AS ({change} WHERE id = ANY(ARRAY({rows})) RETURNING id) SELECT count(*), max(id) FROM done"
-    return Chore(statement, rows, age)
+    return Chore(Script(NAME_REVISION + statement), rows, age)
 
 
 def forget_leases(database: Database) -> int:

@@ -1,22 +1,18 @@
-"""Telling whether the schema is the one that this release needs, and whether this role may use it."""
+"""Telling whether the schema is the one that this release needs."""
 
 from notifyd.store.database import Database
 
 REVISION = "0003"
 IS_CURRENT = f"(SELECT version_num FROM notifyd.alembic_version) = '{REVISION}'"
 """For statements that must do nothing once the schema is newer than this release."""
+NAME_REVISION = f"SET LOCAL notifyd.revision = '{REVISION}';"
+"""Tells a trigger that the statement which follows knows every column."""
 
 _HAS_VERSION = "SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = 'notifyd' AND tablename = 'alembic_version')"
 VERSION = "SELECT version_num FROM notifyd.alembic_version"
 TRIGGER_IS_ON = """
     SELECT tgenabled <> 'D' FROM pg_trigger
     WHERE tgrelid = 'notifyd.queue'::regclass AND tgname = 'wake_processor'
-"""
-_MISSING_PRIVILEGES = """
-    SELECT privilege || ' on notifyd.' || name AS missing
-    FROM unnest(%(tables)s::text[]) AS name,
-        unnest(ARRAY['SELECT', 'INSERT', 'UPDATE', 'DELETE']) AS privilege
-    WHERE NOT has_table_privilege('notifyd.' || name, privilege)
 """
 _IDS = """
     SELECT pg_sequence_last_value(sequence) AS last_given,
@@ -63,14 +59,6 @@ def sequence_is_behind(database: Database) -> bool:
 
 def ids_used_twice(database: Database) -> int:
     return int(database.value(_IDS_USED_TWICE, slow=True))
-
-
-def missing_privileges(database: Database, *tables: str) -> list[str]:
-    return [row["missing"] for row in database.execute(_MISSING_PRIVILEGES, {"tables": list(tables)})]
-
-
-def may_use_receipts(database: Database) -> bool:
-    return not any(each.startswith(("SELECT", "DELETE")) for each in missing_privileges(database, "receipts"))
 
 
 def wake_trigger_is_on(database: Database) -> bool:

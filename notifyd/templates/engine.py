@@ -103,7 +103,8 @@ class _Compiler(CodeGenerator):
     def visit_Filter(self, node: nodes.Filter, frame: Frame) -> None:
         """Each file has its own plural rules, wherever it is included."""
         if node.name == "plural" and all(each.key != "language" for each in node.kwargs):
-            node.kwargs.append(nodes.Keyword("language", nodes.Const(language_of(self.name or "_"))))
+            language = nodes.Keyword("language", nodes.Const(language_of(self.name or "_")))
+            node.kwargs.append(language)  # type: ignore[arg-type]  # Jinja declares a Pair, and uses a Keyword
         super().visit_Filter(node, frame)
 
     def visit_For(self, node: nodes.For, frame: Frame) -> None:

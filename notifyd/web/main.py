@@ -47,7 +47,7 @@ def _apps(settings: CommonSettings, database: Database, path: Path) -> dict[str,
     apps = {}
     if settings.unsubscribe.listen:
         try:
-            app = unsubscribe_app(database, settings.unsubscribe, settings.mail and settings.mail.sender)
+            app = unsubscribe_app(database, settings.unsubscribe, settings.mail.sender if settings.mail else None)
             apps["unsubscribe"] = app, settings.unsubscribe.listen
         except (jinja2.TemplateError, OSError, UnicodeError) as error:
             raise SettingsError(path, f"unsubscribe.template: {type(error).__name__}: {error}") from None

@@ -30,7 +30,7 @@ def test_export_gives_the_bytes_that_the_relay_got(site, relay):
     assert "gives no mail: recipient" in site.cli("export", site.insert("nobody"), expect=1).stderr
     site.configure(janitor={"body_retention": 0})
     site.run_once()
-    assert "was removed" in site.cli("export", 1, expect=1).stderr
+    assert "has been removed" in site.cli("export", 1, expect=1).stderr
 
 
 def test_show_summarises_attachments_of_raw_mail_too(site):

@@ -14,7 +14,7 @@ from tests.support.network import free_port
 from tests.support.site import NOTIFYD, environment
 
 COMMANDS = """
-    migrate run web demo dev check send status list show export retry cancel pause resume feedback erase
+    migrate grant run web demo dev check send status list show export retry resend cancel pause resume feedback erase
     suppressions templates
 """.split()  # noqa: SIM905
 
@@ -213,7 +213,7 @@ def test_show_says_why_a_row_waits(site, relay):
     def reason(row_id):
         return site.json("show", row_id)["waiting"]["reason"]
 
-    assert reason(site.insert(send_after="infinity")) == "scheduled by send_after, until infinity"
+    assert reason(site.insert(send_after="infinity")) == "it is scheduled for infinity"
     assert "no daemon is running" in reason(site.insert())
     relay.stop()
     site.run_once()

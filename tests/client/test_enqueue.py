@@ -71,7 +71,7 @@ def assert_is_the_batch(ids, mails):
     assert [(mail.recipients, mail.subject, mail.priority, mail.headers, mail.raw) for mail in mails] == [
         (["ana@example.com"], "100% :sure", 0, {"X-A": "1"}, None),
         (["bo@example.com"], None, 5, None, None),
-        (["cy@example.com"], None, 0, None, BATCH[3]["raw"]),
+        (["cy@example.com"], "$1", 0, None, BATCH[3]["raw"]),
     ]
     assert mails[1].send_after == BATCH[1]["send_after"]
 

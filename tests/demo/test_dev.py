@@ -48,7 +48,7 @@ def test_it_shows_each_mail_on_any_route_and_leaves_nothing_behind(tmp_path, rel
         login, pages = shown(r"The pages are at: http://(.*)@(.*)").groups()
         page = fetch(f"http://{pages}mail/1", headers={"Authorization": f"Basic {b64encode(login.encode()).decode()}"})
         assert (link in page.text, "Resend" in page.text) == (True, True)
-        assert fetch(re.search(r'href="(.*?)">Open its unsubscribe link', page.text)[1]).status == 200
+        assert fetch(re.search(r'href="([^"]*)">Open its unsubscribe link', page.text)[1]).status == 200
     with pytest.raises(psycopg.OperationalError):
         psycopg.connect(url)
     assert relay.connections == 0

@@ -17,7 +17,7 @@ def verifies(data, index=0):
 @pytest.mark.parametrize("key", ["rsa", "ed25519", "bare"])
 @pytest.mark.parametrize("columns", AWKWARD_MAILS.values(), ids=AWKWARD_MAILS)
 def test_dkimpy_verifies_it_and_not_a_changed_one(key, columns):
-    data = compose(**columns, settings={"signer": Signer(signer(key)).signatures}).data
+    data = compose(**columns, settings={"signer": Signer(signer(key)).signed}).data
     assert verifies(data)
     assert not verifies(data.replace(b"\r\nMessage-ID: <", b"\r\nMessage-ID: <x"))
     with pytest.raises(dkim.ValidationError, match="body hash"):
@@ -26,6 +26,6 @@ def test_dkimpy_verifies_it_and_not_a_changed_one(key, columns):
 
 def test_the_nearest_domain_signs_once_with_each_algorithm():
     keys = signer("ed25519", domain="com") + signer("rsa", "bare", "ed25519")
-    data = compose(settings={"signer": Signer(keys).signatures}, sender="a@news.example.com").data
+    data = compose(settings={"signer": Signer(keys).signed}, sender="a@news.example.com").data
     assert (data.count(b"DKIM-Signature:"), verifies(data, 0), verifies(data, 1)) == (2, True, True)
     assert (data.count(b"d=example.com"), b"s=bare" in data) == (2, True)

@@ -19,7 +19,8 @@ SHEETS = [
     r".sm\:wide { width: 9px } @media (max-width: 500px) { .sm\:wide { width: 90% } }",
     '</style><style media="print">p { display: none }</style><style>',
 ]
-BODY = """<h1>Title</h1><div data-ogsc><p class="ink sm:wide" style="padding-top: 1px">Ink <a href="x:y">link</a></p></div>
+BODY = """<h1>Title</h1>
+    <div data-ogsc><p class="ink sm:wide" style="padding-top: 1px">Ink <a href="x:y">link</a></p></div>
     <p class="phone">Phone</p><table><tr><td><img width="9" height="9"></td></tr></table><pre>\n\nCode</pre>"""
 LOOK = """() => [document.compatMode, ...[document.body, ...document.body.querySelectorAll("*")].map(each => {
     const style = getComputedStyle(each);

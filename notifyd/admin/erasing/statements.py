@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterator
 
 from notifyd.admin.erasing.person import ADDRESS_COLUMNS, OTHER_TEXTS, Columns, Person
-from notifyd.store.database import Database
+from notifyd.store.database import Database, Script
 from notifyd.store.fragments import UNLESS_LOCKED
+from notifyd.store.schema import NAME_REVISION
 
 _JSON = ("attempts", "recipient_status")
 _HEAD = ", ".join((*ADDRESS_COLUMNS, *OTHER_TEXTS, "idempotency_key", "last_error", "attempts", "recipient_status"))
@@ -63,6 +64,8 @@ def write(database: Database, row_id: int, row: Columns, changed: Columns, *, is
             AND xmin::text = %(version)s
         RETURNING id
     """
+    if is_purged:
+        statement = Script(NAME_REVISION + statement)
     return bool(database.execute(statement, values | {"id": row_id, "version": row["version"]}, slow=True))
 
 
