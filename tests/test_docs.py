@@ -33,6 +33,11 @@ from tests.support.web import LOGIN, PASSWORD, fetch, start_web
 
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
+MAY_WRITE = """
+    SELECT bool_or(has_table_privilege(%s, oid, 'INSERT, UPDATE, DELETE')) FROM pg_class
+    WHERE relnamespace = 'notifyd'::regnamespace AND relkind = 'r'
+"""
+
 
 def page(name):
     return (ROOT / "docs" / name).read_text()
@@ -53,17 +58,14 @@ def url_of(site):
     for role in ("app", "notifyd", '"notifyd-web"'):
         site.sql(f"DROP ROLE IF EXISTS {role}; CREATE ROLE {role} LOGIN PASSWORD 'secret'")
     site.sql("GRANT CREATE ON SCHEMA public TO app")
-    for grants in (each for name in ("enqueue.md", "feedback.md", "deployment.md") for each in examples(name, "sql")):
-        if grants.startswith("GRANT"):
-            site.sql(grants)
+    site.cli("grant", "producer", "app"), site.cli("grant", "daemon", "notifyd")
     return lambda role: re.sub("//.*@", f"//{role}:secret@", site.url)
 
 
 def test_every_way_to_queue_mail_works_with_the_least_grants(site, relay, url_of):
     with psycopg.connect(url_of("app")) as connection:
         for example in examples("enqueue.md", "sql"):
-            if not example.startswith("GRANT"):
-                connection.execute(example)
+            connection.execute(example)
     programs = examples("enqueue.md", "python")
     for program in [*programs, programs[0]]:  # the one with a key runs twice
         subprocess.run([sys.executable, "-c", program], env=environment(DATABASE_URL=url_of("app")), check=True)
@@ -75,8 +77,8 @@ def test_every_way_to_queue_mail_works_with_the_least_grants(site, relay, url_of
     site.cli("retry", 1)
     site.run_once()
     assert relay.received() == {f"{name}@example.com": 1 for name in "ana bo cy di ed flo gus hal ida jo".split()}  # noqa: SIM905
-    assert "GRANTs again" not in site.cli("check").stdout
-    assert (site.json("check")["ok"], site.json("status")["outcomes"]) == (True, {"cancelled": 1, "done": 9})
+    assert "notifyd grant" not in site.cli("check").stdout
+    assert (site.json("check")["ok"], site.json("status")["outcomes"]) == (True, {"cancelled": 2, "done": 9})
     assert site.json("show", site.json("list")[0]["id"], "--body")["retry_of"] == 1
 
 
@@ -86,6 +88,8 @@ def test_every_way_to_queue_mail_works_with_the_least_grants(site, relay, url_of
         "SELECT recipient FROM notifyd.queue",
         "SELECT body_text FROM notifyd.messages",
         "SELECT id FROM notifyd.audit",
+        "SELECT address FROM notifyd.feedback",
+        "DELETE FROM notifyd.suppressions",
         "UPDATE notifyd.queue SET recipient = 'eve@example.com'",
         "DELETE FROM notifyd.queue",
         "INSERT INTO notifyd.queue (recipient, status) VALUES ('eve@example.com', 'done')",
@@ -170,6 +174,8 @@ def test_the_examples_of_templates_and_digests(site, relay, url_of):
 def test_the_web_process_and_the_feedback_work_with_the_least_grants(site, relay, url_of):
     link, pages = (f"127.0.0.1:{free_port()}" for _ in range(2))
     site.configure(database={"url": url_of("notifyd")}, unsubscribe={"url": f"http://{link}", "listen": link})
+    assert "lacks SELECT on notifyd.link_key" in site.cli("check", expect=1).stdout
+    site.cli("grant", "daemon", "notifyd", "--database", site.url)
     site.insert(category="news")
     site.run_once()
     with psycopg.connect(url_of("app")) as connection:
@@ -183,6 +189,8 @@ def test_the_web_process_and_the_feedback_work_with_the_least_grants(site, relay
     )
     site.configure(smtp={"limits": ["9 messages/d"], "username": "shop", "password_file": "unreadable"})
     site.configure(webhooks={"listen": (hooks := f"127.0.0.1:{free_port()}"), "password": PASSWORD})
+    site.cli("grant", "web", "notifyd-web", "--database", site.url)
+    assert site.value(MAY_WRITE, "notifyd-web") is False
     start_web(site)
     event = json.dumps({"event": "delivered", "email": "ana@example.com", "message-id": site.row(1).message_id})
     assert (fetch(f"http://{hooks}/brevo", "POST", event, LOGIN).status, site.count("feedback")) == (200, 2)
@@ -216,9 +224,8 @@ def test_the_node_recipe(site, relay, url_of):
 
 
 def test_the_recipe_for_learning_of_failures(site, url_of):
-    grant, table, poll = examples("recipes.md", "sql")
-    site.sql(grant)
-    site.insert()
+    table, poll, *_ = examples("recipes.md", "sql")
+    site.insert(metadata={"order": 6})
     failed = site.insert("nobody", metadata={"order": 7})
     merged = [site.insert("nobody", digest_key="k", metadata={"order": order}) for order in (8, 9)]
     with psycopg.connect(url_of("app"), autocommit=True) as connection:
@@ -227,6 +234,20 @@ def test_the_recipe_for_learning_of_failures(site, url_of):
         told = sorted((row[0], row[1], row[3]["order"]) for row in connection.execute(poll))
         assert told[:3] == [(failed, "rejected", 7), (merged[0], "rejected", 8), (merged[1], "rejected", 9)]
         assert connection.execute(poll).fetchall() == []
+        site.sql("SELECT notifyd.report(%s, 'ana@example.com', 'bounced', false, 'Full')", site.row(1).message_id)
+        assert [connection.execute(poll).fetchall() for _ in range(2)] == [[(1, "bounced", "Full", {"order": 6})], []]
+
+
+def test_the_recipes_for_preferences_and_tenants(site, relay, url_of):
+    *_, preferences, tenants = examples("recipes.md", "sql")
+    with psycopg.connect(url_of("app")) as connection:
+        assert [connection.execute(each).fetchall() for each in preferences.splitlines()] == [
+            *([(True,)], [(False,)], [("news",)])
+        ]
+        connection.execute(tenants)
+    site.run_once()
+    assert [mail.mail_from for mail in relay.mails] == ["news@globex.example"]
+    assert [row["status"] for row in site.json("list", "--metadata", "tenant=acme")] == ["suppressed"]
 
 
 def test_the_recipe_keeps_an_applications_autogenerate_off_our_tables(site):

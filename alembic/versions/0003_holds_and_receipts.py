@@ -180,7 +180,7 @@ BEGIN
     END IF;
     encoded := 'xn--' || encoded || CASE WHEN basic > 0 THEN '-' ELSE '' END;
     FOR point, place IN
-        SELECT code, (SELECT count(*) FROM unnest(points[:at - 1]) AS earlier WHERE earlier <= code)
+        SELECT code, (SELECT count(*) FROM unnest(points[1:at - 1]) AS earlier WHERE earlier <= code)
         FROM unnest(points) WITH ORDINALITY AS one (code, at) WHERE code > 127 ORDER BY code, at
     LOOP
         delta := point::bigint * (done + 1) + place - state;

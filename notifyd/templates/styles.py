@@ -14,7 +14,7 @@ import css_inline
 import tinycss2
 
 _COMMENT_OR_STYLE = re.compile(r"<!--.*?(?:-->|\Z)|<!\[[^<>]*>|<style\b([^<>]*)>(.*?)(?:</style|\Z)", re.I | re.S)
-_FOR_SOME_READERS = re.compile(r"""\bmedia\s*=\s*(?!["']?\s*(all|screen)?\s*(["']|$))|data-css-inline""", re.I)
+_FOR_SOME_READERS = re.compile(r"""\bmedia\s*=\s*+["']?+(?!\s*(all|screen)?\s*(["']|$))|data-css-inline""", re.I)
 _PROLOGUE = re.compile(r"(?:\s|<\?.*?>|<!--.*?-->)*+<!doctype[^>]*>", re.I | re.S)
 # A pseudo-class that the document alone doesn't decide, or an attribute that a mail reader adds.
 _SOMETIMES = re.compile(

@@ -95,3 +95,17 @@ message.send()
         cases.FILENAME,
         cases.FILE,
     )
+
+
+def test_recipients_decides_who_gets_it(site, relay):
+    in_django(
+        site,
+        """
+class Staged(mail.EmailMessage):
+    def recipients(self):
+        return ["staging@example.com"]
+Staged("Hi", "Body", None, ["ana@example.com"], cc=["bo@example.com"], bcc=["cy@example.com"]).send()
+mail.EmailMessage("Hi", "Body", None, ["di@example.com"], bcc=[None, ""]).send()
+""",
+    )
+    assert relay.received() == {"staging@example.com": 1, "di@example.com": 1}

@@ -174,6 +174,37 @@ def test_a_bad_variable_is_named(load, monkeypatch, name, message):
         load(MINIMAL)
 
 
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("NOTIFYD_MAIL_REDIRECT_TO", "MAIL__REDIRECT_TO"),
+        ("notifyd_mail_redirectto", "MAIL__REDIRECT_TO"),
+        ("NOTIFYD_MAIL_REDIRCT_TO", "MAIL__REDIRECT_TO"),
+        ("NOTIFYD_MAIL_REDIRECT", "MAIL__REDIRECT_TO"),
+        ("NOTIFYD_REDIRECT_TO", "MAIL__REDIRECT_TO"),
+        ("NOTIFY_MAIL__REDIRECT_TO", "MAIL__REDIRECT_TO"),
+        ("NOTIFYD_DATABASE_URL", "DATABASE__URL"),
+        ("NOTIFYD_SMTP_PORT", "SMTP__PORT"),
+        ("NOTIFYD_FEEDBACK_IMAP_PASSWORD_FILE", "FEEDBACK__IMAP__PASSWORD_FILE"),
+        ("NOTIFYD_ROUTES_BULK_HOST", "ROUTES__BULK__HOST"),
+    ],
+)
+def test_a_near_miss_of_a_variable_is_refused(load, monkeypatch, name, meant):
+    monkeypatch.setenv(name, "25")
+    with pytest.raises(SettingsError, match=rf"\${name}: unknown variable; did you mean NOTIFYD_{meant}\?"):
+        load(MINIMAL)
+
+
+def test_a_platforms_variables_are_harmless(load, monkeypatch):
+    plain = load(MINIMAL)
+    for service in ("NOTIFYD", "NOTIFYD_WEB", "NOTIFYD_SMTP", "NOTIFYD_METRICS"):
+        for name in ("SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_HTTP", "PORT", "PORT_25_TCP", "PORT_25_TCP_ADDR"):
+            monkeypatch.setenv(f"{service}_{name}", "tcp://10.0.0.1:25")
+    for name in ("NOTIFYD_VERSION", "NOTIFYD_CONFIG", "NOTIFYD_IMAGE", "NOTIFYD_HOME", "NOTIFY_SMTP_HOST"):
+        monkeypatch.setenv(name, "x")
+    assert load(MINIMAL) == plain
+
+
 def test_variables_alone_are_enough(monkeypatch, tmp_path):
     monkeypatch.setattr(loading, "DEFAULT_PATH", tmp_path / "absent.toml")
     monkeypatch.setenv("NOTIFYD_DATABASE__URL", "postgresql:///app")

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -23,12 +24,30 @@ def systemd(request, tmp_path_factory):
         yield sock, {"NOTIFY_SOCKET": address, "WATCHDOG_USEC": "300000"}
 
 
+def received(sock):
+    """The next message that is not a status line."""
+    return next(message for message in iter(lambda: sock.recv(999), b"") if not message.startswith(b"STATUS="))
+
+
+def test_the_status_line_tells_of_the_queue_and_of_refused_settings(site, systemd):
+    sock, variables = systemd
+    site.insert(send_after="infinity")
+    daemon = site.start(**variables)
+    until(lambda: sock.recv(999) == b"STATUS=sending; 1 waiting")
+    site.configure(smtp={"pasword": "x"})
+    daemon.send(signal.SIGHUP)
+    until(lambda: re.match(rb"STATUS=sending; 1 waiting; the new settings were refused.*pasword", sock.recv(999)))
+    site.configure(smtp={"pasword": None})
+    daemon.send(signal.SIGHUP)
+    until(lambda: sock.recv(999) == b"STATUS=sending; 1 waiting")
+
+
 def test_the_watchdog_is_fed_while_the_database_and_the_relay_are_dead(site, relay, systemd):
     sock, variables = systemd
     relay.stop()
     site.configure(database={"url": f"postgresql://127.0.0.1:{free_port()}/none"})
     daemon = site.start(**variables)
-    assert [sock.recv(99) for _ in range(6)] == [b"READY=1"] + [b"WATCHDOG=1"] * 5
+    assert [received(sock) for _ in range(6)] == [b"READY=1"] + [b"WATCHDOG=1"] * 5
     daemon.process.terminate()
     until(lambda: sock.recv(99) == b"STOPPING=1\nEXTEND_TIMEOUT_USEC=40000000")
     assert daemon.process.wait(30) == 0
@@ -37,7 +56,7 @@ def test_the_watchdog_is_fed_while_the_database_and_the_relay_are_dead(site, rel
 def test_the_watchdog_starves_when_a_job_is_wedged(site, systemd):
     sock, variables = systemd
     daemon = site.start(launcher=[sys.executable, ROOT / "tests/support/with_bugs.py"], **variables)
-    assert [sock.recv(99) for _ in range(2)] == [b"READY=1", b"WATCHDOG=1"]
+    assert [received(sock) for _ in range(2)] == [b"READY=1", b"WATCHDOG=1"]
     site.insert(subject="wedge")
     sock.settimeout(0.5)
 

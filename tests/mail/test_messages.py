@@ -203,3 +203,10 @@ def test_a_custom_address_header_keeps_its_address_readable(name):
     assert f"{name}: =?utf-8?b?SsO2cmc=?= <j@xn--strae-oqa.example>\r\n".encode() in mail.data
     with pytest.raises(InvalidMail, match="ASCII before the @"):
         compose(headers={name: "jörg@example.com"})
+
+
+@pytest.mark.parametrize("name", ["cy@example.org through Shop", "Shop, Ltd", "cy@example.org, via Shop", "Re: a; b"])
+def test_in_a_sender_all_before_the_bracket_is_a_name(name):
+    mail = compose(sender=f"{name} <shop@example.com>")
+    [author] = parsed(mail)["From"].addresses
+    assert (author.display_name, author.addr_spec, mail.return_path) == (name, *["shop@example.com"] * 2)

@@ -1,12 +1,7 @@
-"""From release 0.1.0, whose own code is taken from git and run here."""
+"""From release 0.1.0."""
 
-import io
-import re
 import subprocess
-import sys
-import tarfile
 from collections import Counter
-from urllib.parse import urlsplit
 
 import psycopg
 import pytest
@@ -14,58 +9,16 @@ import pytest
 from notifyd.config.loading import load_settings
 from notifyd.model.rows import Status
 from tests.support import cases
-from tests.support.site import NOTIFYD, ROOT, environment
+from tests.support.releases import Release, assert_all_is_kept, contents
+from tests.support.site import NOTIFYD
 from tests.support.waiting import until
 
-RELEASE = "b8db00b"
 RELEASED_STATUSES = ["done", "partial", "rejected", "expired", "uncertain", "cancelled", "duplicate"]
-WITH_DJANGO = """
-import django
-from django.conf import settings
-from django.core.mail import send_mail
-
-database = {{"ENGINE": "django.db.backends.postgresql", **{database!r}}}
-settings.configure(DATABASES={{"default": database}}, EMAIL_BACKEND="notifyd.django.EmailBackend")
-django.setup()
-send_mail("Hi", "Hi", "shop@example.com", ["django@example.com"])
-"""
-WITH_ENQUEUE = """
-import notifyd, psycopg
-with psycopg.connect({url!r}) as connection:
-    notifyd.enqueue(connection, recipient="python@example.com", idempotency_key="k")
-"""
-
-
-class Release:
-    def __init__(self, directory):
-        try:
-            archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True, check=True).stdout
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip(f"needs git, and the history with commit {RELEASE}; a shallow clone or an archive has none")
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(directory, filter="data")
-        self.directory = directory
-        self.launcher = [sys.executable, "-P", "-m", "notifyd"]
-        self.variables = {"PYTHONPATH": str(directory)}
-
-    def python(self, *arguments):
-        subprocess.run([sys.executable, "-P", *arguments], env=environment(**self.variables), check=True)
-
-    def start(self, site):
-        return site.start(launcher=self.launcher, **self.variables)
-
-    def grant(self, site):
-        """Makes the roles, with the GRANTs that its manual gives. Returns the URLs of the producer and the daemon."""
-        for role in ("app", "notifyd"):
-            site.sql(f"DROP ROLE IF EXISTS {role}; CREATE ROLE {role} LOGIN PASSWORD 'secret'")
-        for grants in re.findall(r"(?ms)^```sql\n(GRANT.*?)^```", (self.directory / "docs/enqueue.md").read_text()):
-            site.sql(grants)
-        return [re.sub("//.*@", f"//{role}:secret@", site.url) for role in ("app", "notifyd")]
 
 
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
-    return Release(tmp_path_factory.mktemp("release"))
+    return Release("b8db00b", tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture
@@ -73,11 +26,6 @@ def site(empty_site, release):
     release.python("-m", "notifyd", "migrate", "--config", empty_site.config)
     assert empty_site.value("SELECT version_num FROM notifyd.alembic_version") == "0001"
     return empty_site
-
-
-def contents(site):
-    tables = ("queue", "audit", "leases", "outages", "messages")
-    return {table: [row._asdict() for row in site.sql(f"SELECT * FROM notifyd.{table} ORDER BY 1")] for table in tables}
 
 
 def make_large(site):
@@ -122,9 +70,7 @@ def test_every_value_survives_and_the_queue_drains(site, release, relay, gate):
     assert [bool(row["hand_over"]) for row in before["queue"] if row["claim"]] == [False, True]
 
     site.cli("migrate")
-    after = contents(site)
-    for table, rows in before.items():
-        assert [{name: new[name] for name in old} for old, new in zip(rows, after[table], strict=True)] == rows
+    assert_all_is_kept(before, contents(site))
 
     relay.on("RCPT", "451 4.3.0 Try later", to="unclear@example.com", times=1)
     site.configure(janitor={"interval": "200ms"})
@@ -145,10 +91,7 @@ def test_the_releases_grants_settings_and_clients_work_unchanged(site, release, 
     assert load_settings(release.directory / "config.example.toml").smtp.name == "smtp.example.com:587"
 
     site.insert(status="cancelled", idempotency_key="k")
-    url = urlsplit(producer)
-    database = {"NAME": url.path[1:], "USER": "app", "PASSWORD": "secret", "HOST": url.hostname, "PORT": url.port}
-    release.python("-c", WITH_ENQUEUE.format(url=producer))
-    release.python("-c", WITH_DJANGO.format(database=database))
+    release.queue_by_its_clients(producer)
     site.configure(database={"url": daemon})
     if granted == "before the upgrade":  # the daemon's role gets the new tables too
         site.configure(smtp={"limits": ["100 messages/d"]})
@@ -186,6 +129,17 @@ def test_a_released_daemon_that_is_left_running_finishes_its_sends_and_touches_n
     until(lambda: {event["job"] for event in daemon.events("job_failed")} == {"processor", "janitor"})
     assert "this daemon is older than the schema" in daemon.events("job_failed")[-1]["error"]
     assert (len(relay.mails), site.count("queue", "route IS NOT NULL OR return_path IS NOT NULL")) == (1, 2)
+
+
+def test_a_released_janitor_that_is_left_running_cannot_purge(site, release):
+    site.configure(janitor={"interval": "200ms", "body_retention": "1s"})
+    daemon = release.start(site)
+    site.cli("migrate")
+    site.sql("INSERT INTO notifyd.audit (id, status, body_text, data) VALUES (1, 'done', 'secret', '{}')")
+    until(lambda: any(event["job"] == "janitor" for event in daemon.events("job_failed")))
+    assert site.row(1).purged_at is None
+    site.run_once()
+    assert (site.row(1).body_text, site.row(1).data) == (None, None)
 
 
 @pytest.mark.parametrize("change", ["the upgrade", "wake_on_insert"])

@@ -3,14 +3,17 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+from urllib.parse import quote
 
 import psycopg
+import psycopg.sql
 from psycopg.rows import namedtuple_row
 from psycopg.types.json import Jsonb
 
@@ -155,6 +158,15 @@ class Site:
             resend,
         )
         return addresses
+
+    def new_role(self, name):
+        """Returns its URL."""
+        self.sql(
+            psycopg.sql.SQL("DROP ROLE IF EXISTS {0}; CREATE ROLE {0} LOGIN PASSWORD 'secret'").format(
+                psycopg.sql.Identifier(name)
+            )
+        )
+        return re.sub("//.*@", f"//{quote(name)}:secret@", self.url)
 
     def row(self, row_id):
         return self.sql("SELECT * FROM notifyd.messages WHERE id = %s", row_id)[0]

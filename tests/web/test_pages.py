@@ -152,7 +152,7 @@ def test_in_a_browser_under_a_prefix_text_stays_text_and_a_mail_is_caged(site, r
         <style>@import "{outside}/a.css"; p {{ background: url({outside}/b) }}</style><iframe src="{outside}"></iframe>
         <p>Grüße <img id="logo" src="cid:logo"><img src="{outside}/c" onerror="document.title = 'ran'"></p>
         <form action="{outside}"><button>Send</button></form><a id="plain" href="{outside}/reset">Reset</a>
-        <svg><a xlink:href="{outside}/d"><set attributeName="href" to="{outside}/e"/><text x="99" y="20">In SVG</text></a>
+        <svg><a xlink:href="{outside}/d"><set attributeName="href" to="{outside}/e"/><text x="99" y="20">SVG</text></a>
         <style><a href="{outside}/f"></style></svg>"""
     files = [{"filename": "logo.gif", "content_base64": b64encode(PIXEL).decode(), "content_id": "logo"}]
     files.append({"filename": "Übel.html", "content_base64": b64encode(HOSTILE.encode()).decode()})
