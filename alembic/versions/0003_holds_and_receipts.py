@@ -158,10 +158,11 @@ BEGIN
 END $$;
 """
 
+ARGUMENTS = "who ALIAS FOR address; what ALIAS FOR category;"
 ITS_OPT_OUTS = """
-    reason = 'unsubscribed' AND notifyd.bare_address(entry.address) = ANY(ARRAY(SELECT notifyd.spellings($1)))
+    reason = 'unsubscribed' AND notifyd.bare_address(entry.address) = ANY(ARRAY(SELECT notifyd.spellings(who)))
 """
-IN_THE_CATEGORY = "coalesce(lower(btrim(entry.category)), '') = coalesce(lower(btrim($2)), '')"
+IN_THE_CATEGORY = "coalesce(lower(btrim(entry.category)), '') = coalesce(lower(btrim(what)), '')"
 OPTING_OUT = f"""
 -- RFC 3492. The unsubscribe link stores a domain in this form, and PostgreSQL has no function for it.
 CREATE OR REPLACE FUNCTION notifyd.punycode(label text) RETURNS text LANGUAGE plpgsql IMMUTABLE STRICT AS $$
@@ -188,7 +189,7 @@ BEGIN
         FOR step IN 36 .. 360 BY 36 LOOP
             threshold := LEAST(26, GREATEST(1, step - bias));
             EXIT WHEN rest < threshold;
-            encoded := encoded || substr(digits, (threshold + (rest - threshold) % (36 - threshold))::integer + 1, 1);
+            encoded := encoded || substr(digits, threshold + mod(rest - threshold, 36 - threshold)::integer + 1, 1);
             rest := (rest - threshold) / (36 - threshold);
         END LOOP;
         encoded := encoded || substr(digits, rest::integer + 1, 1);
@@ -211,9 +212,11 @@ CREATE OR REPLACE FUNCTION notifyd.spellings(address text) RETURNS SETOF text LA
         unnest(ARRAY[btrim(part[1], '"'), '"' || btrim(part[1], '"') || '"']) AS local_part,
         unnest(ARRAY[part[2], array_to_string(ARRAY(SELECT notifyd.punycode(string_to_table(part[2], '.'))), '.')])
             AS domain
+    WHERE part IS NOT NULL
 $$;
 
 CREATE OR REPLACE FUNCTION notifyd.opt_out(address text, category text) RETURNS boolean {DEFINER} AS $$
+DECLARE {ARGUMENTS}
 BEGIN
     IF NOT EXISTS (SELECT notifyd.spellings(address)) THEN
         RAISE invalid_parameter_value USING MESSAGE = 'opt_out needs an e-mail address';
@@ -223,12 +226,14 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION notifyd.opt_in(address text, category text) RETURNS boolean {DEFINER} AS $$
+DECLARE {ARGUMENTS}
 BEGIN
     DELETE FROM notifyd.suppressions AS entry WHERE {ITS_OPT_OUTS} AND {IN_THE_CATEGORY};
     RETURN FOUND;
 END $$;
 
 CREATE OR REPLACE FUNCTION notifyd.opt_outs(address text) RETURNS TABLE (category text) STABLE {DEFINER} AS $$
+DECLARE who ALIAS FOR address;
 BEGIN
     RETURN QUERY SELECT DISTINCT nullif(lower(btrim(entry.category)), '') FROM notifyd.suppressions AS entry
     WHERE {ITS_OPT_OUTS} ORDER BY 1;

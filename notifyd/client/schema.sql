@@ -822,7 +822,7 @@ BEGIN
         FOR step IN 36 .. 360 BY 36 LOOP
             threshold := LEAST(26, GREATEST(1, step - bias));
             EXIT WHEN rest < threshold;
-            encoded := encoded || substr(digits, (threshold + (rest - threshold) % (36 - threshold))::integer + 1, 1);
+            encoded := encoded || substr(digits, threshold + mod(rest - threshold, 36 - threshold)::integer + 1, 1);
             rest := (rest - threshold) / (36 - threshold);
         END LOOP;
         encoded := encoded || substr(digits, rest::integer + 1, 1);
@@ -845,32 +845,36 @@ CREATE OR REPLACE FUNCTION notifyd.spellings(address text) RETURNS SETOF text LA
         unnest(ARRAY[btrim(part[1], '"'), '"' || btrim(part[1], '"') || '"']) AS local_part,
         unnest(ARRAY[part[2], array_to_string(ARRAY(SELECT notifyd.punycode(string_to_table(part[2], '.'))), '.')])
             AS domain
+    WHERE part IS NOT NULL
 $$;
 
 CREATE OR REPLACE FUNCTION notifyd.opt_out(address text, category text) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE who ALIAS FOR address; what ALIAS FOR category;
 BEGIN
     IF NOT EXISTS (SELECT notifyd.spellings(address)) THEN
         RAISE invalid_parameter_value USING MESSAGE = 'opt_out needs an e-mail address';
     END IF;
     RETURN NOT EXISTS (SELECT FROM notifyd.suppressions AS entry WHERE
-    reason = 'unsubscribed' AND notifyd.bare_address(entry.address) = ANY(ARRAY(SELECT notifyd.spellings($1)))
- AND coalesce(lower(btrim(entry.category)), '') = coalesce(lower(btrim($2)), ''))
+    reason = 'unsubscribed' AND notifyd.bare_address(entry.address) = ANY(ARRAY(SELECT notifyd.spellings(who)))
+ AND coalesce(lower(btrim(entry.category)), '') = coalesce(lower(btrim(what)), ''))
         AND notifyd.suppress(address, nullif(btrim(category), ''), 'unsubscribed', 'by the application');
 END $$;
 
 CREATE OR REPLACE FUNCTION notifyd.opt_in(address text, category text) RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE who ALIAS FOR address; what ALIAS FOR category;
 BEGIN
     DELETE FROM notifyd.suppressions AS entry WHERE
-    reason = 'unsubscribed' AND notifyd.bare_address(entry.address) = ANY(ARRAY(SELECT notifyd.spellings($1)))
- AND coalesce(lower(btrim(entry.category)), '') = coalesce(lower(btrim($2)), '');
+    reason = 'unsubscribed' AND notifyd.bare_address(entry.address) = ANY(ARRAY(SELECT notifyd.spellings(who)))
+ AND coalesce(lower(btrim(entry.category)), '') = coalesce(lower(btrim(what)), '');
     RETURN FOUND;
 END $$;
 
 CREATE OR REPLACE FUNCTION notifyd.opt_outs(address text) RETURNS TABLE (category text) STABLE LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE who ALIAS FOR address;
 BEGIN
     RETURN QUERY SELECT DISTINCT nullif(lower(btrim(entry.category)), '') FROM notifyd.suppressions AS entry
     WHERE
-    reason = 'unsubscribed' AND notifyd.bare_address(entry.address) = ANY(ARRAY(SELECT notifyd.spellings($1)))
+    reason = 'unsubscribed' AND notifyd.bare_address(entry.address) = ANY(ARRAY(SELECT notifyd.spellings(who)))
  ORDER BY 1;
 END $$;
 

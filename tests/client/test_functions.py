@@ -12,8 +12,8 @@ CANCEL = "UPDATE notifyd.queue SET status = 'cancelled'"
 
 def test_cancel_says_whether_it_came_in_time(site, relay, gate):
     relay.on("dot", gate.hold)
-    going, waiting = site.insert(), site.insert(send_after="infinity")
-    site.insert(send_after="infinity", idempotency_key="k")
+    going, waiting = site.insert(), site.insert(send_after="2999-01-01")
+    site.insert(send_after="2999-01-01", idempotency_key="k")
     site.start()
     gate.wait_for()
     answers = [site.value("SELECT notifyd.cancel(%s)", each) for each in (going, waiting, waiting, 99, None)]
@@ -29,7 +29,7 @@ def test_no_cancel_makes_a_sent_mail_look_unsent(site, relay, cancel):
     relay.on("RCPT", "451 4.3.0 Try later", to="bo@example.com")
     site.insert(), site.insert("ana@example.com, bo@example.com"), site.insert("bo@example.com")
     in_doubt = {"cy@example.com": {"status": "uncertain", "may_have_it": True}}
-    site.insert("cy@example.com", send_after="infinity", uncertain_attempts=1, recipient_status=in_doubt)
+    site.insert("cy@example.com", send_after="2999-01-01", uncertain_attempts=1, recipient_status=in_doubt)
     daemon = site.start()
     until(lambda: site.count("queue", "attempts <> '[]' AND claim IS NULL") == 3)
     daemon.stop()

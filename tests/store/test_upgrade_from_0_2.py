@@ -43,7 +43,7 @@ def test_a_site_in_full_use_goes_on_with_its_settings_grants_clients_and_links(s
     site.insert(category="news"), site.insert("deferred@example.com"), site.insert("paused@example.com", route="bulk")
     for _ in range(2):
         item = {"template": "comments", "data": COMMENT, "subject": None, "body_text": None}
-        site.insert("digest@example.com", digest_key="k", send_after="infinity", **item)
+        site.insert("digest@example.com", digest_key="k", send_after="2999-01-01", **item)
     for command in (
         ["pause", "--route", "bulk"],
         ["suppressions", "add", "eve@example.com", "--block"],
@@ -85,7 +85,8 @@ def test_a_daemon_that_is_left_running_exits(site, release):
 
 def test_data_that_an_older_janitor_left_is_purged(site):
     site.sql(
-        "INSERT INTO notifyd.audit (id, status, data, purged_at) VALUES (1, 'done', '{}', now()), (2, 'done', '{}', NULL)"
+        "INSERT INTO notifyd.audit (id, status, data, purged_at)"
+        " VALUES (1, 'done', '{}', now()), (2, 'done', '{}', NULL)"
     )
     site.cli("migrate")
     assert [row.data for row in site.rows()] == [None, {}]

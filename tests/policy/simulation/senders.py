@@ -65,7 +65,7 @@ class Senders:
     def prepare(self, claimed):
         entry = self._world.queue.entries[claimed.row.id]
         owed = transitions.next_recipients(claimed.row, entry.recipients)
-        mail = SimpleNamespace(recipients=entry.recipients, unusable={}, stamp=STAMP)
+        mail = SimpleNamespace(recipients=entry.recipients, unusable={}, stamp=STAMP, is_redirected=False)
         envelope = Envelope(entry.sender, owed, b"", may_be_followed=not claimed.is_huge)
         return Ready(claimed, mail, envelope, {}, (entry.sender, None, None, None))
 
