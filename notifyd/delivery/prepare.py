@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from hashlib import blake2s
+from operator import attrgetter
 from typing import Self
 
 from notifyd.config.relays import RelaySettings
@@ -54,13 +55,10 @@ class Ready:
     def new_rejections(self) -> Verdicts:
         """For the entries that can't be read as an address, unless an earlier try has recorded them."""
         standings = self.claimed.row.recipient_status
-        recorded = {
-            entry for entry in self.mail.unusable.keys() & standings if standings[entry]["status"] == "rejected"
-        }
         return {
             entry: Verdict(Meaning.NO_ADDRESS, why)
             for entry, why in self.mail.unusable.items()
-            if entry not in recorded
+            if entry not in standings or standings[entry]["status"] != "rejected"
         }
 
     def only_for(self, recipients: list[str]) -> Self:
@@ -134,7 +132,7 @@ class Preparer:
             # still count as carrying one.
             may_be_followed = row.resend_if_uncertain and not claimed.is_huge
             envelope = Envelope(mail.return_path, owed, data, tag, may_be_followed)
-            return Ready(claimed, mail, envelope, suppressed, tuple(getattr(content, name) for name in _KIND_COLUMNS))
+            return Ready(claimed, mail, envelope, suppressed, attrgetter(*_KIND_COLUMNS)(content))
         if suppressed:
             return _nobody_is_left(suppressed)
         return Refuse(Status.REJECTED, next(iter(mail.unusable.values()), "none of its recipients is left to try"))

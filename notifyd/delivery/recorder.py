@@ -103,8 +103,8 @@ def _count(claimed: Claimed, this: TransactionResult) -> Happened:
         words = {"reply" if outcome == "sent" else "error": this.rulings[addresses[0]].reason}
         happened[outcome] = {"relay": this.relay, "recipients": addresses, **words}
     if happened:
-        metrics.tries.labels(next(iter(happened))).inc()
-        metrics.route_tries.labels(claimed.route, next(iter(happened))).inc()
+        metrics.tries.labels(outcome := next(iter(happened))).inc()
+        metrics.route_tries.labels(claimed.route, outcome).inc()
     suppressed = this.transaction.suppressed
     if new := [each for each in suppressed if not _was_suppressed(claimed.row, each)]:
         happened["suppressed"] = {"recipients": new, "error": f"{new[0]} {suppressed[new[0]]}"}

@@ -118,13 +118,14 @@ class Sender:
         return plain if isinstance(plain, Defer) else self._transact(plain.only_for(recipients))
 
     def _seen(self, ready: Ready, answer: Answer) -> Transaction:
-        if not may_have_gone(answer.verdicts) and any(each.is_failure for each in answer.verdicts.values()):
+        has_failed = any(each.is_failure for each in answer.verdicts.values())
+        if has_failed and not may_have_gone(answer.verdicts):
             with contextlib.suppress(DatabaseError):
                 self.history.recall(self.slot)  # whether other mail has gone is a witness
         return Transaction(
             at=ready.claimed.database_time(time.monotonic()),
             stamp=ready.mail.stamp,
-            kind=ready.kind(),
+            kind=ready.kind() if has_failed else {},
             everyone=ready.everyone,
             verdicts=answer.verdicts | ready.new_rejections(),
             inquiry=answer.inquiry,

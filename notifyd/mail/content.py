@@ -110,8 +110,10 @@ def one_mailbox(column: str, text: str | None) -> Mailbox | None:
 
 
 def sender(text: str | None) -> Mailbox | None:
+    if not text:
+        return None
     with contextlib.suppress(AddressError):
-        return parse_sender(text) if text else None
+        return parse_sender(text)
     return one_mailbox("sender", text)  # which says what is wrong
 
 

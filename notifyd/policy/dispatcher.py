@@ -49,7 +49,7 @@ class Dispatcher:
             self._start_sends(relay, now)
             was_slow, relay.is_slow = relay.is_slow, relay.waits_for_slow_dots(now)
             if relay.is_slow and not was_slow:
-                self._announce("relay_slow", relay, connections=relay.busy())
+                self._announce("relay_slow", relay, connections=len(relay.busy))
             self._report(relay, now)
         return [want for relay in self._active() for want in relay.wants(now)]
 
@@ -139,8 +139,8 @@ class Dispatcher:
         relay = slot.relay
         if isinstance(result, Transaction):
             slot.dot_sent_at = relay.outage = None
-            if not claimed.probe_for and _may_be_a_surplus_connection(result.verdicts) and relay.busy() > 1:
-                self._crowd(relay, relay.busy() - 1, next(iter(result.verdicts.values())).reason, now)
+            if not claimed.probe_for and _may_be_a_surplus_connection(result.verdicts) and len(relay.busy) > 1:
+                self._crowd(relay, len(relay.busy) - 1, next(iter(result.verdicts.values())).reason, now)
             result = judge(relay, claimed, result, began=began, now=now)
         elif isinstance(result, Unreachable):
             self._could_not_connect(slot, result.reason, now)
@@ -163,12 +163,13 @@ class Dispatcher:
         relay = slot.relay
         relay.ready.end_loan(slot)
         relay.may_have_due_rows |= slot.has_huge_mail  # the last claims may have passed over huge rows
-        slot.is_busy, slot.dot_sent_at, slot.is_connected, slot.has_huge_mail = False, None, is_connected, False
+        slot.dot_sent_at, slot.is_connected, slot.has_huge_mail = None, is_connected, False
+        relay.busy.discard(slot)
         self._start_sends(relay, now)
         self._wake_run_if_needed(relay, now)
 
     def hung_up(self, _now: float, slot: Slot) -> None:
-        slot.is_connected = slot.is_busy
+        slot.is_connected = slot in slot.relay.busy
 
     def _active(self) -> list[Relay]:
         return [relay for relay in self.relays.values() if not self._is_stopped and relay.route not in self._paused]

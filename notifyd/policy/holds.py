@@ -69,11 +69,15 @@ class Holds:
 
     def holding(self, claimed: Claimed, failure: Failure | None, now: float) -> Hold | None:
         """Also for a row that was already under way when its hold began."""
+        if not self.by_scope:
+            return None
         domain = failure and Scope(domain=domain_of(failure.address))
         holds = (self.by_scope.get(each) for each in (claimed.probe_for, domain, Scope(claimed.kind), ALL_MAIL) if each)
         return next((hold for hold in holds if hold and claimed.waiting_since <= hold.cover(now)[1]), None)
 
     def accepted(self, claimed: Claimed, addresses: list[str], *, began: float) -> None:
+        if not (self._in_a_row or self.by_scope):
+            return
         for scope in (Scope(claimed.kind), ALL_MAIL, *(Scope(domain=domain_of(each)) for each in addresses)):
             self._in_a_row.pop(scope, None)
             if (hold := self.by_scope.get(scope)) and began >= hold.began_at:

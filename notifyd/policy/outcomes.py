@@ -95,11 +95,10 @@ class TransactionResult:
 
     def outcomes(self) -> dict[str, list[str]]:
         """The recipients whose try is over, by fate, the most important first."""
-        grouped: dict[str, list[str]] = {fate.value: [] for fate in _ENDS_A_TRY}
+        grouped: dict[Fate, list[str]] = {}
         for address, ruling in self.rulings.items():
-            if ruling.fate in grouped:
-                grouped[ruling.fate].append(address)
-        return {outcome: addresses for outcome, addresses in grouped.items() if addresses}
+            grouped.setdefault(ruling.fate, []).append(address)
+        return {str(fate): grouped[fate] for fate in _ENDS_A_TRY if fate in grouped}
 
 
 _ENDS_A_TRY = (Fate.SENT, Fate.UNCERTAIN, Fate.DEFERRED, Fate.REJECTED)

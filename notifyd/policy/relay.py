@@ -28,7 +28,6 @@ class Slot:
 
     relay: "Relay" = field(repr=False)
     is_connected: bool = False
-    is_busy: bool = False
     has_huge_mail: bool = False
     dot_sent_at: float | None = None
     """Set only once the reply is late."""
@@ -58,6 +57,7 @@ class Relay:
         self.controls = Controls()
         self.ready = ReadyRows()
         self.slots = [Slot(self) for _ in range(own.connections)]
+        self.busy: set[Slot] = set()
         self.outage: Outage | None = None
         self.worked_at = -math.inf  # when the latest mail that it accepted from this daemon began
         self.may_have_due_rows = True
@@ -103,13 +103,10 @@ class Relay:
         room = min(self.openings(now), self.pacing.starts_soon(now)) + ahead - len(self.ready.rows)
         return room if room > ahead // 2 else 0
 
-    def busy(self) -> int:
-        return sum(slot.is_busy for slot in self.slots)
-
     def openings(self, now: float) -> int:
         if self.outage:
-            return int(now >= self.outage.since + self.outage.pause and not self.busy())
-        return max(0, self.pacing.connections(now) - self.busy())
+            return int(now >= self.outage.since + self.outage.pause and not self.busy)
+        return max(0, self.pacing.connections(now) - len(self.busy))
 
     def has_room_for_a_huge_mail(self) -> bool:
         return sum(slot.has_huge_mail for slot in self.slots) < MOST_HUGE_MAILS
@@ -122,8 +119,9 @@ class Relay:
 
     def occupy_slot(self, *, for_huge_mail: bool = False) -> Slot:
         """A new connection is opened only when the open ones are busy."""
-        slot = max((slot for slot in self.slots if not slot.is_busy), key=lambda slot: slot.is_connected)
-        slot.is_busy, slot.is_connected, slot.has_huge_mail = True, True, for_huge_mail
+        slot = max((slot for slot in self.slots if slot not in self.busy), key=lambda slot: slot.is_connected)
+        slot.is_connected, slot.has_huge_mail = True, for_huge_mail
+        self.busy.add(slot)
         return slot
 
     def waits_for_slow_dots(self, now: float) -> bool:
@@ -131,7 +129,7 @@ class Relay:
         return len(late) >= self.pacing.connections(now)
 
     def is_idle(self) -> bool:
-        return not self.ready.rows and not self.busy()
+        return not self.ready.rows and not self.busy
 
     def is_probing_quickly(self, now: float) -> bool:
         """Good mail may be among the untried rows, so a run doesn't end meanwhile. That matters for `run --once`."""

@@ -30,8 +30,8 @@ def announce(row: Row, happened: dict[str, dict[str, Any]]) -> list[str]:
         metrics.outcomes.labels(row.status).inc()
         ending = Status.EXPIRED if row.status is Status.PARTIAL and row.owed() else row.status
         if ending in _EVENTS:
-            happened = {ending.value: {"error": row.last_error}} | happened
+            happened = {str(ending): {"error": row.last_error}} | happened
     for name, fields in happened.items():
         write = getattr(log, _EVENTS[name])
-        write(f"message_{name}", id=row.id, status=row.status.value, message_id=row.message_id, **fields)
+        write(f"message_{name}", id=row.id, status=str(row.status), message_id=row.message_id, **fields)
     return list(happened)
