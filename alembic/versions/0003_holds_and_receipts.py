@@ -249,7 +249,8 @@ FEEDBACK = rf"""
 -- The newest two mails that a report may be about. With no address, the mail must have had one recipient.
 CREATE OR REPLACE FUNCTION notifyd.reported_mail(given_id text, relay_ids text[], who text)
 RETURNS TABLE (row_id bigint, address text, its_category text) {DEFINER}
-SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off AS $$
+SET plan_cache_mode = force_generic_plan SET enable_seqscan = off SET jit = off
+SET max_parallel_workers_per_gather = 0 AS $$
 DECLARE
     bare_id text := btrim(given_id, E'<> \t\r\n');
     its_tag text := (SELECT id FROM unnest(relay_ids || bare_id) AS id WHERE id ~ '^notifyd-[0-9a-f]+$' LIMIT 1);
