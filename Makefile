@@ -41,11 +41,10 @@ chaos: .venv/installed-dev  ## every kind of fault; ARGS="--mails 200000 --fault
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 interop: .venv/installed-dev  ## real mail servers, the alert rules, and the client in clean environments
-	@scripts/need postgresql postfix sasl2-bin libsasl2-modules dovecot-imapd opendkim
+	@scripts/need postgresql postfix sasl2-bin libsasl2-modules dovecot-imapd opendkim prometheus
 	@scripts/need-from-conda mailpit mailpit build/mailpit
-	@scripts/need-from-conda promtool prometheus build/prometheus
 	@scripts/need-from-conda python3.13 python=3.13 build/python
-	PATH="$$PATH:$(CURDIR)/build/mailpit/bin:$(CURDIR)/build/python/bin:$(CURDIR)/build/prometheus/bin:/usr/sbin" $(BIN)/pytest -q tests/interop $(ARGS)
+	PATH="$$PATH:$(CURDIR)/build/mailpit/bin:$(CURDIR)/build/python/bin:/usr/sbin" $(BIN)/pytest -q tests/interop $(ARGS)
 
 bench: .venv/installed-dev build/peers/installed  ## notifyd alone, and beside its peers
 	@scripts/need postgresql
