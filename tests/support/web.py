@@ -16,9 +16,9 @@ PASSWORD = "pässword"
 LOGIN = {"Authorization": f"Basic {b64encode(f'notifyd:{PASSWORD}'.encode()).decode()}"}
 
 
-def start_web(site):
+def start_web(site, **variables):
     log = site.directory / f"web-{len(site.daemons)}.log"
-    site.daemons.append(web := Daemon(None, ["web", "--config", site.config], log, environment()))
+    site.daemons.append(web := Daemon(None, ["web", "--config", site.config], log, environment(**variables)))
     web.wait_for("web_started")
     return web
 

@@ -138,8 +138,7 @@ def test_the_overview_and_the_story_say_what_the_commands_say(site, relay, serve
 
 
 def test_with_the_database_away(site, serve):
-    site.configure(database={"url": f"postgresql://app:hunter2@127.0.0.1:{free_port()}/none"})
-    get = serve()
+    get = serve(f"postgresql://app:hunter2@127.0.0.1:{free_port()}/none")
     for path in ("", "search", "mail/1", "suppressions"):
         assert "The database can't be reached" in words(get(path, 503))
 
