@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import copy
 import inspect
 import logging
 import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
+from email.utils import quote
 from typing import Any, cast
 
 from django.conf import settings
@@ -60,7 +62,7 @@ class EmailBackend(BaseEmailBackend):
             **_recipients(message),
             "sender": str(message.from_email),
             "subject": str(message.subject),
-            "raw": message.message(),
+            "raw": _with_quoted_sender(message).message(),
         }
         given = {name: value for name, value in envelope.items() if value is not None}
         return checked_values(cast(Columns, {**self._defaults, **given, **(getattr(message, "notifyd", None) or {})}))
@@ -95,6 +97,16 @@ def _recipients(message: EmailMessage) -> dict[str, list[str]]:
     visible = {*to, *cc}
     others = {"cc": cc, "bcc": [each for each in wanted if each not in visible]}
     return {"recipient": to} | {name: listed for name, listed in others.items() if listed}
+
+
+def _with_quoted_sender(message: EmailMessage) -> EmailMessage:
+    """Django writes from_email into the header as it is. There, a name with a comma or an address needs quotes."""
+    name, _, address = str(message.from_email).rpartition("<")
+    if '"' in name or set(name).isdisjoint("@,;:"):
+        return message
+    quoted = copy.copy(message)
+    quoted.from_email = f'"{quote(name.strip())}" <{address}'
+    return quoted
 
 
 def _is_called_by_logging() -> bool:

@@ -49,6 +49,15 @@ with transaction.atomic():
     assert [(row.subject, row.message_id) for row in site.rows()] == [("Committed", mail.message["Message-ID"])]
 
 
+def test_in_a_sender_all_before_the_bracket_is_a_name(site, relay):
+    names = ["cy@example.org through Shop", "Jörg, Ltd"]
+    in_django(
+        site, f"for name in {names}: mail.send_mail('Hi', 'Hi', name + ' <shop@example.com>', ['bo@example.com'])"
+    )
+    authors = {(each.display_name, each.addr_spec) for mail in relay.mails for each in mail.message["From"].addresses}
+    assert authors == {(name, "shop@example.com") for name in names}
+
+
 def test_a_password_reset(site, relay):
     in_django(
         site,
