@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 from notifyd.admin import stored_rows
@@ -169,9 +170,14 @@ def _effect(suppression: Report, address: str, row: Report) -> str:
     standing = row["recipient_status"].get(address, {}).get("status")
     if not stops(suppression, row["category"]) or standing == "sent":
         return "none"
-    if standing == "suppressed" or (row["digest"] or row)["status"] == "suppressed":
+    mail = row["digest"] or row
+    if (ended := mail["finished_at"]) and datetime.fromisoformat(ended) < datetime.fromisoformat(
+        suppression["created_at"]
+    ):
+        return "none"
+    if standing == "suppressed" or mail["status"] == "suppressed":
         return "stopped"
-    return "will stop" if (row["digest"] or row)["status"] == "incomplete" else "none"
+    return "will stop" if mail["status"] == "incomplete" else "none"
 
 
 def _event(at: str | None, kind: str, text: str, detail: Any = None, rows: list[int] | None = None) -> Report:

@@ -75,9 +75,9 @@ def open_database(config: Path | None, *, as_any_role: bool = False) -> tuple[Co
     database = Database(settings.database.url, timeout=10)
     try:
         require_current_schema(database)
-    except NotPermitted:  # a producer may not read the revision
+    except NotPermitted as error:  # a producer may not read the revision
         if not as_any_role:
-            raise
+            raise Failure(f"{error}; this command needs the rights of `notifyd grant daemon`") from None
     return settings, database
 
 

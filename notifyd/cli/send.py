@@ -21,6 +21,7 @@ from notifyd.mail.content import Attachment
 from notifyd.model.rows import Status
 from notifyd.store.database import SLOW_STATEMENT_TIMEOUT, Database, NotPermitted
 
+_HAS_THE_KEY = "SELECT id FROM notifyd.queue WHERE idempotency_key = %(key)s"
 _OUTCOME = "SELECT id, status, last_error, merged_into FROM notifyd.messages WHERE id = %(id)s"
 
 
@@ -67,6 +68,7 @@ def send(
     if size > max_size:
         raise Failure(f"the attachments come to {size:,} bytes in base64, and mail.max_size is {max_size:,}")
     text = _read_body(max_size) if body is None and not template else body
+    earlier = key and database.value(_HAS_THE_KEY, {"key": key})
     with database.connection(SLOW_STATEMENT_TIMEOUT) as connection:
         row_id = enqueue(
             connection,
@@ -88,7 +90,7 @@ def send(
         )
 
     if not json:
-        output.line(f"Queued as row {row_id}.")
+        output.line(f"Row {row_id} has this key already." if row_id == earlier else f"Queued as row {row_id}.")
     if wait:
         _report(settings, database, _outcome(database, row_id, 90 if timeout is None else timeout), json)
     elif json:

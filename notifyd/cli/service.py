@@ -14,6 +14,11 @@ from notifyd.runtime.log import configure_logging, log, silence_logging
 from notifyd.store import schema
 from notifyd.store.database import Database, DatabaseError, NotPermitted
 
+_WHO_MAY_MIGRATE = (
+    "run this as the schema's owner, whose URL --database takes."
+    " If there is no schema yet, let the database's owner run: CREATE SCHEMA notifyd AUTHORIZATION this_role"
+)
+
 
 def migrate(
     database: DatabaseOption = None,
@@ -36,7 +41,7 @@ def migrate(
     try:
         wake = migrations.migrate(Database(settings.database.url), wake_on_insert=wanted, say=complain)
     except NotPermitted as error:
-        raise Failure(f"{error}; run this as the schema's owner, whose URL --database takes") from None
+        raise Failure(f"{error}; {_WHO_MAY_MIGRATE}") from None
     output.line(f"The schema is at revision {schema.REVISION}, and wake-ups on insert are {'on' if wake else 'off'}.")
 
 
@@ -70,7 +75,7 @@ def run(
 
 
 def web(config: ConfigOption = None) -> None:
-    """Serve the unsubscribe link and the support pages."""
+    """Serve the unsubscribe link, webhooks and the support pages."""
     from notifyd.web.main import serve
 
     configure_logging(LogSettings())

@@ -48,6 +48,7 @@ def test_send_works_under_a_producers_role(site, relay):
     site.start()
     site.configure(database={"url": url})
     mail = ["--to", "ana@example.com", "--subject", "Hi", "--body", "Hi", "--from", "Cy <cy@example.org>"]
-    for _ in range(2):
-        assert site.cli("send", *mail, "--priority", "7", "--key", "k", "--wait").stdout == "Queued as row 1.\nSent.\n"
+    for said in ("Queued as row 1.", "Row 1 has this key already."):
+        assert site.cli("send", *mail, "--priority", "7", "--key", "k", "--wait").stdout == f"{said}\nSent.\n"
+    assert "notifyd grant daemon" in site.cli("cancel", "1", expect=1).stderr
     assert ([each.mail_from for each in relay.mails], site.row(1).priority) == (["cy@example.org"], 7)

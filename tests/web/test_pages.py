@@ -273,6 +273,8 @@ def test_a_story_says_what_a_suppression_and_a_digest_did(site, relay, serve):
     get = serve()
     assert "did not stop this mail. By phone See the suppression" in words(get("mail/1"))
     assert ("That stopped this mail" in words(get("mail/2")), "notice warn" in get("mail/1").text) == (True, False)
+    site.cli("suppressions", "add", "ana@example.com", "--category", "news", "--detail", "Later")
+    assert "did not stop this mail. Later" in words(get("mail/2"))
     assert "The digest: Rejected: 550 5.1.1" in words(get("mail/3"))
     assert "The digest: Bounced for cy@example.com: Mailbox full" in words(get("mail/4"))
     site.sql("DELETE FROM notifyd.audit WHERE id = %s", digest.id)
