@@ -4,12 +4,12 @@ import datetime as dt
 import re
 from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
-from typing import Any
+from typing import Any, Literal
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import jinja2
 from babel import dates, numbers
-from jinja2.filters import do_urlize
+from jinja2.filters import do_round, do_urlize
 from jinja2.nodes import EvalContext
 from markupsafe import Markup
 
@@ -27,7 +27,13 @@ def number(value: object, digits: int | None = None) -> str:
     if digits is None:
         return numbers.format_decimal(_decimal(value), locale=locale, decimal_quantization=False)
     whole = locale.decimal_formats[None].pattern.partition(".")[0]
-    return numbers.format_decimal(_decimal(value), f"{whole}.{'0' * digits}".rstrip("."), locale)
+    return numbers.format_decimal(round_half_up(_decimal(value), digits), f"{whole}.{'0' * digits}".rstrip("."), locale)
+
+
+def round_half_up(value: Any, precision: int = 0, method: Literal["common", "ceil", "floor"] = "common") -> Any:
+    """Only a decimal follows the rendering's rule for a half. Adding 0 turns -0.00 into 0.00."""
+    exact: Any = _decimal(value) if isinstance(value, float) or precision < 0 else value
+    return do_round(exact, precision, method) + 0
 
 
 def currency(value: object, code: str) -> str:
@@ -91,7 +97,7 @@ def _moment(value: object, tz: str | None) -> dt.datetime:
     return moment.astimezone(zone) if zone else moment
 
 
-def _as_filter(function: Callable[..., str]) -> Callable[..., Any]:
+def _as_filter(function: Callable[..., Any]) -> Callable[..., Any]:
     @jinja2.pass_context  # otherwise Jinja would evaluate a constant only once, in the first reader's locale
     def unless_null(_: object, value: object, *arguments: Any, **keywords: Any) -> Any:
         return NULL if value is NULL else function(value, *arguments, **keywords)
@@ -99,4 +105,5 @@ def _as_filter(function: Callable[..., str]) -> Callable[..., Any]:
     return unless_null
 
 
-FILTERS = {each.__name__: _as_filter(each) for each in (number, currency, date, datetime, plural)} | {"urlize": urlize}
+FILTERS = {each.__name__: _as_filter(each) for each in (number, currency, date, datetime, plural)}
+FILTERS |= {"round": _as_filter(round_half_up), "urlize": urlize}

@@ -1,6 +1,7 @@
-"""A mail's text part, made from its HTML."""
+"""A mail's text part, made from its HTML; and whether a reader would see anything at all."""
 
 import re
+import unicodedata
 
 import css_inline
 import lxml.html
@@ -10,25 +11,30 @@ from inscriptis.model.config import ParserConfig
 
 from notifyd.mail.markup import parse_html
 
-_LIKE_A_BROWSER = ParserConfig(css=CSS_PROFILES["strict"])
-_HIDING = re.compile(
-    r"(?:^|;)\s*(?:display\s*:\s*none|visibility\s*:\s*hidden|(?:max-height|opacity)\s*:\s*0[a-z]*)\s*(?:!|;|$)", re.I
-)
+_STRICT = CSS_PROFILES["strict"]
+_MORE_BLOCKS = ("section", "center", "hr", "dl", "dt", "dd", "caption", "details", "summary", "fieldset", "form")
+_LIKE_A_BROWSER = ParserConfig(css=_STRICT | dict.fromkeys(_MORE_BLOCKS, _STRICT["div"]))
+_ZERO = re.compile(r"[0.]+[a-z%]*")
 # Preview text is followed by a run of characters that take no room.
 _PADDING = re.compile("(?:[\u034f\u200b-\u200d\ufeff\xad][\\s\u2007]{0,20}){3,}")
 
 
 def as_text(html: str) -> str:
     page = parse_html(css_inline.inline(html, load_remote_stylesheets=False) if "<style" in html.lower() else html)
-    for element in list(page.iterdescendants()):
-        if "hidden" in element.attrib or _HIDING.search(element.get("style", "")):
-            element.drop_tree()
+    for element in list(filter(_is_hidden, page.iterdescendants())):
+        element.drop_tree()
     # In mail, tables are for layout, and their columns would be padded out side by side.
     for element in page.iter("table", "tr", "td", "th"):
         is_cell = element.tag in ("td", "th")
         element.tag = "span" if is_cell else "div"
         if is_cell:
             element.tail = f" {element.tail or ''}"
+    for image in page.iter("img"):
+        if words := image.get("alt"):
+            image.tail = f" {words} {image.tail or ''}"
+    for raised in page.iter("sup"):
+        if (raised.text or "").isdecimal():  # else it would read as part of the number before it
+            raised.text = f"^{raised.text}"
     for link in page.iter("a"):
         _spell_out(link)
     # Inscriptis decodes the text once more, and would read the &times in a link's &timestamp as an entity.
@@ -38,9 +44,32 @@ def as_text(html: str) -> str:
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip() + "\n"
 
 
+def is_blank(text: str) -> bool:
+    return all(unicodedata.category(each)[0] in "CZM" for each in text)
+
+
+def shows_nothing(html: str) -> bool:
+    with_content = filter(_has_content, parse_html(html).iter())
+    return all(any(map(_is_hidden, [each, *each.iterancestors()])) for each in with_content)
+
+
+def _has_content(element: lxml.html.HtmlElement) -> bool:
+    if element.tag == "img":
+        return element.get("width") not in ("0", "1")  # else it is there to track the reader
+    return not all(is_blank(text or "") for text in [element.text, *(child.tail for child in element)])
+
+
+def _is_hidden(element: lxml.html.HtmlElement) -> bool:
+    if element.tag in ("title", "style", "script") or "hidden" in element.attrib:
+        return True
+    declarations = (each.partition(":") for each in element.get("style", "").lower().split(";"))
+    values = {name.strip(): value.partition("!")[0].strip() for name, _, value in declarations}
+    sizes = ["max-height", "opacity", *(["height"] if values.get("overflow") == "hidden" else [])]
+    is_off = values.get("display") == "none" or values.get("visibility") == "hidden"
+    return is_off or any(_ZERO.fullmatch(values.get(name, "")) for name in sizes)
+
+
 def _spell_out(link: lxml.html.HtmlElement) -> None:
-    if not link.text_content().strip():
-        link.text = " ".join(image.get("alt", "") for image in link.iter("img"))
     address = re.sub(r"[\t\r\n]+ *", "", link.get("href", "").strip())  # as a browser does, and their indentation
     if address.removeprefix("mailto:") not in ("", link.text_content().strip()) and not address.startswith("#"):
         link.tail = f" ( {address.replace(' ', '%20')} ){link.tail or ''}"

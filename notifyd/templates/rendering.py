@@ -24,7 +24,7 @@ from notifyd.templates import languages
 from notifyd.templates.engine import Engine, Job, check_length, job, with_nulls
 from notifyd.templates.files import Folder
 from notifyd.templates.formats import FILTERS
-from notifyd.templates.plain_text import as_text
+from notifyd.templates.plain_text import as_text, is_blank, shows_nothing
 from notifyd.templates.styles import with_styles_inline
 
 MAX_DATA_LENGTH = 5_000_000
@@ -74,8 +74,6 @@ class Templates:
             with _locating_errors(f"{name}/body.html"):
                 check_length(len(whole["body_html"]))
                 rendered["body_text"] = as_text(whole["body_html"])
-                if not rendered["body_text"].strip() and "<img" not in whole["body_html"].lower():
-                    raise jinja2.TemplateRuntimeError("the result has no text and no image")
         return rendered
 
     def compile(self, file: str) -> dict[str, str]:
@@ -103,9 +101,11 @@ class Templates:
             text = engine.get_template(file).render(variables)
             if file.endswith(".html"):
                 check_length(len(text := with_styles_inline(text)))
+                if shows_nothing(text):
+                    raise jinja2.TemplateRuntimeError("the result has no text and no image")
             elif name.endswith(FILES["subject"]):
                 check_length(len(text := " ".join(text.split())), MAX_SUBJECT_LENGTH)
-            if not text.strip():
+            if is_blank(text):
                 raise jinja2.TemplateRuntimeError("the result is empty")
             if b"\0" in text.encode():
                 raise jinja2.TemplateRuntimeError("the result has a NUL, which PostgreSQL can't store")

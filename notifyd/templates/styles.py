@@ -7,6 +7,8 @@ as in dark mode or on hover, sets it too.
 
 import functools
 import re
+import secrets
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -24,7 +26,15 @@ _PSEUDO_ELEMENT = re.compile(r"::|:(before|after|first-l)", re.I)
 _LAST_PART = re.compile(r"(?:^|[\s>+~])((?:\\.|[\w.#*-])*)(?:\\.|\([^()]*\)|\[[^\]]*\]|[^\s>+~])*+$")
 # A shorthand and its parts count as one property.
 _FAMILY = re.compile(r"(?:-\w+-)?(font|background|border|margin|padding|list|flex|grid|overflow|outline|text-dec)")
-_SAME_FAMILY = {"line-height": "font"} | dict.fromkeys(["top", "right", "bottom", "left"], "inset")
+_SAME_FAMILY = {
+    **{"line-height": "font", "inline-size": "width", "block-size": "height", "text-wrap": "white-space"},
+    **dict.fromkeys(["top", "right", "bottom", "left"], "inset"),
+    **dict.fromkeys(["row-gap", "column-gap"], "gap"),
+}
+_SHORTHAND = re.compile(r"font|background|margin|padding|inset|border(-(top|right|bottom|left|color|width|style))?")
+# The library keeps a property where it first came, so padding-top, padding, padding-top would end in the wrong order.
+# It therefore gets a name for each time that a shorthand comes between, and the ending is removed afterwards.
+_ENDING = f"-{secrets.token_hex(8)}-"
 
 
 class _Rule(NamedTuple):
@@ -36,7 +46,7 @@ class _Rule(NamedTuple):
 def with_styles_inline(html: str) -> str:
     if not (sheets := tuple(_sheets(html))):
         return html
-    inlined = _inliner(sheets).inline(html)
+    inlined = re.sub(rf"{_ENDING}\d+", "", _inliner(sheets).inline(html))
     # The library rewrites the doctype, and drops a line break that a browser would drop again.
     if (own := _PROLOGUE.match(html)) and (rewritten := _PROLOGUE.match(inlined)):
         inlined = own[0] + inlined[rewritten.end() :]
@@ -62,10 +72,14 @@ def _inliner(sheets: tuple[tuple[str, bool], ...]) -> css_inline.CSSInliner:
             if not rule.always_applies and not each.important:  # an important rule beats the copy
                 contested.setdefault(_family(each), set()).add(_may_match(rule.selector))
 
+    shorthands: Counter[str] = Counter()
+
     def copied(selector: str, declaration: Any) -> str:
-        others = contested.get(_family(declaration))
+        others = contested.get(family := _family(declaration))
+        shorthands[family] += bool(_SHORTHAND.fullmatch(declaration.lower_name))
+        name = f"{declaration.name}{_ENDING}{shorthands[family]}"
         unless = f":where(:not({', '.join(sorted(others))}))" if others else ""
-        return f"{selector}{unless}{{{declaration.name}:{tinycss2.serialize(declaration.value).strip()}}}"
+        return f"{selector}{unless}{{{name}:{tinycss2.serialize(declaration.value).strip()}}}"
 
     # The copy is never important, or no rule could undo it. Such a rule still wins from its <style>.
     css = "".join(copied(rule.selector, each) for rule in rules if rule.always_applies for each in rule.declarations)
@@ -79,7 +93,9 @@ def _rules(nodes: list[Any], always_apply: bool) -> Iterator[_Rule]:
         if node.type == "at-rule" and node.lower_at_keyword in ("media", "supports", "container", "layer"):
             yield from _rules(tinycss2.parse_rule_list(node.content or []), False)
         elif node.type == "qualified-rule":
-            declarations = [each for each in tinycss2.parse_blocks_contents(node.content) if each.type == "declaration"]
+            contents = tinycss2.parse_blocks_contents(node.content)
+            declarations = [each for each in contents if each.type == "declaration"]
+            yield _Rule("*", list(_nested(contents)), False)
             # A comma within brackets is inside a token of its own.
             written = "".join(
                 "\0" if token == "," else token.serialize() for token in node.prelude if token.type != "comment"
@@ -90,6 +106,15 @@ def _rules(nodes: list[Any], always_apply: bool) -> Iterator[_Rule]:
             for each in selectors:
                 if not _PSEUDO_ELEMENT.search(each):
                     yield _Rule(each, declarations, is_sure and not _SOMETIMES.search(each))
+
+
+def _nested(contents: list[Any]) -> Iterator[Any]:
+    """The declarations of the rules inside a rule. They count as applying sometimes, to any element."""
+    for node in contents:
+        if node.type in ("at-rule", "qualified-rule"):
+            inner = tinycss2.parse_blocks_contents(node.content or [])
+            yield from (each for each in inner if each.type == "declaration")
+            yield from _nested(inner)
 
 
 def _may_match(selector: str) -> str:

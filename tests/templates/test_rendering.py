@@ -72,6 +72,12 @@ def test_a_path_in_a_row_reads_nothing(render, column, value):
         ("{{ a }} {{ a * 1.5 }} {{ b }}", '{"a": 0.10, "b": 0.00000001}', "0.10 0.150 0.00000001"),
         ("{{ a >= 0.1 }} {{ (1 / 3)|round(2) }} {{ (a / 3)|string|length }}", '{"a": 0.1}', "True 0.33 31"),
         ("{{ a|round(2) }} {{ a|number(2) }} {{ 0.5|number(0) }}", '{"a": 2.665}', "2.67 2.67 1"),
+        ("{{ 2.675|round(2) }} {{ a|float|round(2) }} {{ 25|round(-1) }}", {"a": "2.675"}, "2.68 2.68 30"),
+        (
+            "{{ a|round(2) }} {{ a|number(2) }} {{ 7|round }} {{ 1.21|round(1, 'ceil') }}",
+            '{"a": -0.001}',
+            "0.00 0.00 7 1.3",
+        ),
         ("{{ locale }} {{ direction }}", {"locale": "own"}, "own ltr"),
         ("{% if user.name %}x{% endif %}[{{ user.name }}]", {"user": None}, "[]"),
         ("A {% if a %}b{% endif %}\n  {% if a %}\nC\n{% endif %}\nD", {"a": 1}, "A b\nC\nD"),
@@ -253,6 +259,9 @@ def test_scripts_and_other_names_of_a_language(render, locale, offered, chosen):
             "می\u200cخواهم",
         ),
         ('<a href="https://example.com/My file.pdf">Get</a>', "Get ( https://example.com/My%20file.pdf )"),
+        ("Total 5<hr>10<section>12</section><center>3</center><dl><dt>A<dd>2</dl>", "Total 5\n10\n12\n3\nA\n2"),
+        ('10<sup>2</sup> on the 1<sup>st</sup><img alt="50% off">', "10^2 on the 1st 50% off"),
+        ('<p style="height:0;overflow:hidden">A<p style="MAX-HEIGHT: 0.0px">B<p style="height:0">C', "C"),
     ],
 )
 def test_the_text_reads_as_the_mail_does(render, html, expected):
@@ -261,7 +270,13 @@ def test_the_text_reads_as_the_mail_does(render, html, expected):
 
 @pytest.mark.parametrize(
     "blank",
-    [{"t/body.html": ""}, {"t/body.html": "<html><p> </p></html>"}, {"t/body.txt": "Hi", "t/subject.txt": "\n"}],
+    [
+        {"t/body.html": ""},
+        {"t/body.html": "<title>Hi</title><p>&zwnj;&nbsp;</p><p hidden>Preview</p>"},
+        {"t/body.html": '<!-- <img> --><img src="cid:pixel" width="1" height="1">'},
+        {"t/body.html": "<html><body></body></html>", "t/body.txt": "Hi"},
+        {"t/body.txt": "Hi", "t/subject.txt": "\u200b\n"},
+    ],
 )
 def test_a_blank_mail_is_a_failed_rendering(render, blank):
     with pytest.raises(RenderingFailed, match=r"is empty|no text"):

@@ -18,6 +18,10 @@ SHEETS = [
     ".ink { color: red !important } p { color: blue } p, :-moz-any(p) { padding: 3px }",
     r".sm\:wide { width: 9px } @media (max-width: 500px) { .sm\:wide { width: 90% } }",
     '</style><style media="print">p { display: none }</style><style>',
+    "p { margin-top: 4px } .ink { margin: 20px } .ink { margin-top: 0 } .phone { margin: 1px }",
+    ".ink { border: 1px solid } .ink { border-top-width: 4px } .ink { border: 2px solid } .ink { border-left: 0 }",
+    "p { color: #111; @media (prefers-color-scheme: dark) { color: #eee } } a { top: 1px } p { & a { top: 2px } }",
+    "p { column-gap: 1px; width: 90px } @media (max-width: 500px) { p { gap: 2px; inline-size: 50px } }",
 ]
 BODY = """<h1>Title</h1>
     <div data-ogsc><p class="ink sm:wide" style="padding-top: 1px">Ink <a href="x:y">link</a></p></div>
