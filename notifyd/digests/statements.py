@@ -48,6 +48,7 @@ _FROM_THE_FIRST = (
 )
 
 # While a group's last digest waits for the relay, its next rows go on collecting. Else they would pile up as mails.
+# If the relay defers that very digest, the fault may be in its content, so they wait for an hour at most.
 _DUE = f"""
     SELECT due.id FROM unnest(%(routes)s::text[]) AS name, LATERAL (
         SELECT id FROM notifyd.queue
@@ -55,7 +56,8 @@ _DUE = f"""
             AND NOT EXISTS (
                 SELECT FROM (
                     SELECT digest_group FROM notifyd.queue
-                    WHERE {UNSENT_DIGEST} AND tries_spent = 0 AND NOT awaits_receipt AND send_after <= now()
+                    WHERE {UNSENT_DIGEST} AND NOT awaits_receipt AND send_after <= now()
+                        AND (tries_spent = 0 OR attempts <> '[]' AND send_after > now() - interval '1 hour')
                 ) AS earlier WHERE earlier.digest_group = {GROUP_HASH} OFFSET 0
             )
         ORDER BY due_at LIMIT {_DUE_AT_ONCE} {UNLESS_LOCKED}

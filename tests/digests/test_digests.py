@@ -226,6 +226,18 @@ def test_an_outage_ends_in_two_mails_at_most(site, relay, stage):
     assert [subject for subject, _ in said(relay)] == ["Hello (+1 more)", "Hello (+7 more)"]
 
 
+def test_rows_collect_behind_a_deferred_digest_for_an_hour_at_most(site, relay):
+    relay.on("RCPT", "451 4.3.0 Try later")
+    for _ in range(3):
+        site.insert(digest_key="k"), site.insert(digest_key="k")
+        site.run_once()
+    assert site.count("messages", "status = 'merged'") == 2
+    relay.behave()
+    site.sql("UPDATE notifyd.queue SET send_after = now() - interval '61 minutes' WHERE tries_spent > 0")
+    site.run_once()
+    assert [subject for subject, _ in said(relay)] == ["Hello (+3 more)"]
+
+
 def test_the_work_of_merging_grows_in_step_with_rows_that_do_not_merge(site, database):
     def rows_read(count):
         site.sql(
