@@ -16,6 +16,7 @@ MOST_TERMS = 10
 
 _DAYS = ["yesterday", "today", "tomorrow"]
 _TERM = re.compile(r"""([\w.-]+) *= *(?:["“„](.*?)["”“]|(\S+))|["“„](.+?)["”“]|(\S+)""")
+_PUNCTUATION = ".,;'‘’«»"
 
 Moment = timedelta | datetime | str
 """A duration before now, a time, or one of _DAYS. With no zone, it is in the database's, as the displayed times are."""
@@ -79,7 +80,7 @@ def with_search_box(wanted: Filter, text: str, *, finds_metadata: bool) -> Filte
         if found[1] and finds_metadata:
             pairs.append((found[1], found[3] or found[2]))
         else:
-            terms.append(found[4] or found[0].strip(",;") or found[0])
+            terms.append(found[4] or found[0].strip(_PUNCTUATION) or found[0])
     return replace(wanted, terms=tuple(terms), metadata=(*wanted.metadata, *pairs))
 
 

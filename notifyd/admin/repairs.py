@@ -148,7 +148,7 @@ def _why_not_to_retry(row: Row) -> str | None:
     if row.claim:
         return "it is being sent right now"
     if row.status is Status.DONE:
-        return "it is done: the relay accepted it for every recipient. `resend` sends it again"
+        return "it is done: the relay accepted it, and `show` tells of any bounce. `resend` sends it again"
     if row.status is Status.DUPLICATE:
         return f"it is a duplicate: {row.last_error}"
     return None

@@ -15,8 +15,11 @@ Report = dict[str, Any]
 QUEUE_STATES = ("due", "waiting", "in_flight", "paused")
 MAX_ROUTES_SHOWN = 100
 """A row may name any route, so a bug in an application could make very many."""
-CAUSE = r"regexp_replace(last_error, '[^\s<]+@[^\s>:]+|://\S+|\m(?=[\w-]*\d)[\w-]{6,}', '…', 'g')"
-"""A row's last error without its addresses, links and ids, so that one cause makes one line."""
+CAUSE = r"""concat(
+    substring(last_error FROM '\m[45]\d\d\M(?:[ -][45]\.\d+\.\d+)?'),
+    regexp_replace(last_error, '\S*(@|://|\d)\S*', '', 'g')
+)"""
+"""A last error's codes and its words, without addresses, links, ids and times, so that one cause makes one line."""
 
 _LAST_DAY = "finished_at > now() - interval '1 day'"
 _FAILED = "last_error IS NOT NULL AND status NOT IN ('suppressed', 'merged')"

@@ -20,7 +20,8 @@ ERASE_RESULTS = {
 _EFFECTS = {
     "stopped": ". That stopped this mail",
     "will stop": ". That will stop this mail",
-    "none": ". That did not stop this mail",
+    "will stop a copy": ". That will stop the copy to this address",
+    "none": ". That applies only to other mail",
 }
 
 

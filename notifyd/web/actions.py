@@ -13,11 +13,12 @@ from itsdangerous import BadData, URLSafeSerializer
 from werkzeug import Response
 from werkzeug.exceptions import Forbidden, NotFound
 
-from notifyd.admin import resending, stored_rows
+from notifyd.admin import resending
 from notifyd.admin.erasing.eraser import Eraser
 from notifyd.admin.filters import BadField
 from notifyd.admin.repairs import Repairs
 from notifyd.admin.reports import Report
+from notifyd.admin.story import story
 from notifyd.admin.wording import ERASE_RESULTS, suppression_in_words
 from notifyd.config.settings import CommonSettings
 from notifyd.model.addresses import AddressError, parse_one
@@ -25,6 +26,7 @@ from notifyd.model.text import excerpt
 from notifyd.runtime.log import log
 from notifyd.store import suppressions, wakeups
 from notifyd.store.database import Database
+from notifyd.suppression.screen import stops
 from notifyd.web.searching import ID, field, position
 
 
@@ -93,9 +95,9 @@ class Actions:
         return excerpt(named.encode("latin-1").decode(errors="replace"), 200) or web.username
 
     def _about_mail(self, id: int) -> Report:
-        if not (row := stored_rows.story(self._database, id)):
+        if not (row := story(self._database, self._settings, id)):
             raise NotFound(f"No mail has the id {id}.")
-        return {"row": row}
+        return {"row": row, "stopping": [each for each in row["suppressions"] if stops(each, row["category"])]}
 
     def _try_now(self, id: int) -> Outcome:
         if not self._repairs.make_due(id):

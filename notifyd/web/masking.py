@@ -5,9 +5,11 @@ import re
 from notifyd.model.text import words
 
 _WORD = re.compile(r"\S+")
+_SLASH = r"(?:\\?/|[%=]2F|&#x2F;|&#47;)"
 _LINK = words(
-    r"(?:[:\]]|%3A)(?:\\?/|%2F){2}",  # a scheme, also percent-encoded or defanged
-    r"\.\]?[a-z]{2,20}(?::\d{1,5})?(?:/|%2F|\?)",  # a host with a path
+    rf"(?:[:\]]|[%=]3A){_SLASH}{{2}}",  # a scheme, also encoded or defanged
+    rf"^\W{{0,3}}[a-z]{{3,20}}:[a-z]{{1,40}}{_SLASH}",  # an app's own scheme
+    rf"(?:\.\]?[a-z]{{2}}[a-z\d-]{{0,20}}|(?:\.\d{{1,3}}){{3}})(?::\d{{1,5}})?(?:{_SLASH}|[?#])",  # a host with a path
     r"^\W{0,3}/[^/]{1,200}/",  # a bare path
     r"(?:[?&]|%3F)\w{1,40}(?:=|%3D)|token=",
 )

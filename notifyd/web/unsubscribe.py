@@ -44,7 +44,7 @@ def unsubscribe_app(database: Database, settings: UnsubscribeSettings, usual_sen
     @app.route("/<path:path>", methods=["GET", "POST"], provide_automatic_options=False)
     def link(path: str) -> str:
         """The token is the path's last part, so a proxy may keep its prefix. Punctuation may follow a pasted link."""
-        if not (subscription := tokens.read(path.rstrip("/.,;:!)>]").rpartition("/")[2])):
+        if not (subscription := tokens.read(path.rstrip("/.,;:!)>]\"' 。、").rpartition("/")[2])):
             raise NotFound
         row_id, address, category, locale = subscription
         if request.method == "POST":

@@ -30,7 +30,7 @@ def test_retry_sends_a_new_row_to_those_who_did_not_get_it(site, relay):
     assert [mail.recipients for mail in relay.mails] == [["ana@example.com"], ["bo@example.com"]]
     assert copy.message_id != record.message_id
     assert f"already retried as row {copy.id}" in site.cli("retry", row_id, expect=1).stderr
-    assert "the relay accepted it for every recipient" in site.cli("retry", copy.id, expect=1).stderr
+    assert "the relay accepted it, and `show` tells of any bounce" in site.cli("retry", copy.id, expect=1).stderr
     assert site.json("show", row_id)["retried_as"] == copy.id
 
 

@@ -89,7 +89,7 @@ def test_the_link_outlives_retention_and_anything_else_is_a_plain_404(site, base
     answers = [fetch(url, method, headers=LOGIN) for url in wrong for method in ("GET", "POST")] + [fetch(link, "PUT")]
     [(status, text)] = {(each.status, each.text) for each in answers}
     assert (status, "viewport" in text, "Open it again from the mail" in text, listed(site)) == (404, True, True, [])
-    assert [fetch(link + end).status for end in (".", "/", ").")] == [200] * 3
+    assert [fetch(link + end).status for end in (".", "/", ").", "%22%20", "%E3%80%82")] == [200] * 5
     assert (fetch(link, "POST").status, len(listed(site)), site.count("messages"), site.count("feedback")) == (
         200,
         1,

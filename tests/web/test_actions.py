@@ -58,6 +58,14 @@ def test_pressing_twice_does_no_harm_and_each_press_is_logged(site, relay, serve
     assert (len(logged), "bo@" in str(logged)) == (10, False)
 
 
+def test_the_form_says_what_would_stop_a_copy(site, serve):
+    site.insert(status="done", category="news"), site.insert(status="done", expires_at="2020-01-01")
+    site.cli("suppressions", "add", "ana@example.com")
+    get = serve(actions=True)
+    assert "That will stop the copy" in words(get("mail/1/resend"))
+    assert "can't be sent again" in words(get("mail/2/resend"))
+
+
 def test_in_a_browser_on_a_phone_an_invoice_goes_to_a_corrected_address(site, relay, serve, browser, authority):
     site.insert("ana@exmaple.example", cc="bo@example.com", body_html="<p style='height: 2000px'>Long</p>")
     site.run_once()

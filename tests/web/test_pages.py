@@ -68,6 +68,8 @@ def test_one_box_finds_a_mail_by_whatever_support_has(site, serve):
         "bo@example.org  ready": [2],
         '"invoice 3"': [1],
         "“3 invoice”": [],
+        "bo@example.org.": [2],
+        "«invoice 3» 'ready'": [1],
         "order=7": [2],
         "ready order = 7": [2],
         "%": [2],
@@ -212,6 +214,11 @@ def test_in_a_browser_under_a_prefix_text_stays_text_and_a_mail_is_caged(site, r
         "/reset/MQ/5ecret",
         "https://example.com/reset/MQ/ c3x9ab-5ecret",
         "https://ana:5ecret@example.com/",
+        "192.0.2.1/r/5ecret",
+        "example.xn--p1ai#5ecret",
+        "https=3A=2F=2Fexample.com=2F5ecret",
+        "https:&#x2F;&#x2F;example.com&#x2F;5ecret",
+        "shop:reset/5ecret",
     ],
 )
 def test_a_quoted_link_is_hidden(quote):
@@ -235,7 +242,9 @@ def test_each_problem_leads_to_its_mails_and_status_names_it_too(site, relay, se
     site.configure(routes={"bulk": {"host": "127.0.0.1", "port": relay.port, "security": "none"}})
     sent = [site.insert(), site.insert()]
     site.run_once()
-    relay.script = lambda step: step.stage == "RCPT" and "user" in step.argument and f"451 Busy, id {id(step)}"
+    relay.script = lambda step: (
+        step.stage == "RCPT" and "user" in step.argument and f"451 Busy [x{id(step)}.{id(step) % 997}]"
+    )
     site.insert_many(5), site.insert(template="gone")
     site.run_once()
     for each in sent:
@@ -271,10 +280,10 @@ def test_a_story_says_what_a_suppression_and_a_digest_did(site, relay, serve):
     digest = site.row(site.row(4).merged_into)
     site.sql("SELECT notifyd.report(%s, 'cy@example.com', 'bounced', false, 'Mailbox full')", digest.message_id)
     get = serve()
-    assert "did not stop this mail. By phone See the suppression" in words(get("mail/1"))
+    assert "applies only to other mail. By phone See the suppression" in words(get("mail/1"))
     assert ("That stopped this mail" in words(get("mail/2")), "notice warn" in get("mail/1").text) == (True, False)
     site.cli("suppressions", "add", "ana@example.com", "--category", "news", "--detail", "Later")
-    assert "did not stop this mail. Later" in words(get("mail/2"))
+    assert "applies only to other mail. Later" in words(get("mail/2"))
     assert "The digest: Rejected: 550 5.1.1" in words(get("mail/3"))
     assert "The digest: Bounced for cy@example.com: Mailbox full" in words(get("mail/4"))
     site.sql("DELETE FROM notifyd.audit WHERE id = %s", digest.id)
