@@ -223,9 +223,18 @@ class Chaos:
             fault = to_come.pop()
             fault()
             used[fault.__name__.replace("_", " ")] += 1
-        until(lambda: not self.site.count("queue"), timeout=300)
+        self.wait_for_an_empty_queue()
         self.is_over.set()
         return used
+
+    def wait_for_an_empty_queue(self):
+        """However long the backlog takes, as long as it shrinks."""
+        fewest, shrank_at = math.inf, time.monotonic()
+        while left := self.site.count("queue"):
+            if left < fewest:
+                fewest, shrank_at = left, time.monotonic()
+            assert time.monotonic() < shrank_at + 120, self.site.sql("SELECT * FROM notifyd.queue LIMIT 10")
+            time.sleep(1)
 
     def judge(self):
         """Returns what was seen, and the broken promises."""

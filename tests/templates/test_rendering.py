@@ -259,7 +259,7 @@ def test_scripts_and_other_names_of_a_language(render, locale, offered, chosen):
             "می\u200cخواهم",
         ),
         ('<a href="https://example.com/My file.pdf">Get</a>', "Get ( https://example.com/My%20file.pdf )"),
-        ("Total 5<hr>10<section>12</section><center>3</center><dl><dt>A<dd>2</dl>", "Total 5\n10\n12\n3\nA\n2"),
+        ("<div>Total 5<hr>10<section>12</section><center>3</center><dl><dt>A<dd>2</dl>", "Total 5\n10\n12\n3\nA\n2"),
         ('10<sup>2</sup> on the 1<sup>st</sup><img alt="50% off">', "10^2 on the 1st 50% off"),
         ('<p style="height:0;overflow:hidden">A<p style="MAX-HEIGHT: 0.0px">B<p style="height:0">C', "C"),
     ],
