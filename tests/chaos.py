@@ -42,6 +42,7 @@ class Chaos:
         self.owed, self.items, self.cancelled = set(), set(), set()
         self.refusal = None
         self.is_slow = False
+        self.refused_by_the_api = "unknown@example.com"
         self.mishaps = 0
         relay.script, api.script = self.answer, self.answer_a_request
         self.daemons = [site.start() for _ in range(3)]
@@ -70,18 +71,20 @@ class Chaos:
         if mail.data and random.random() < 0.008:
             self.mishaps += 1
             return random.choice([DROP, KEEP_AND_DROP, (500, "Oops"), (429, "Slow down")])
-        return (400, "Illegal address") if "unknown@example.com" in mail.recipients else None
+        return (400, "Illegal address") if self.refused_by_the_api in mail.recipients else None
 
     def send_receipts(self):
         """As a provider's webhooks would. A tenth come after the wait has ended, and a tenth never."""
-        due, seen = [], 0
+        due, seen, db = [], 0, None
         while not self.is_over.wait(0.05):
             for mail in self.relay.mails[seen:]:
                 seen += 1
                 if b"X-Notifyd-Tag" in mail.data and (luck := random.random()) > 0.1:
                     at = time.monotonic() + (3 * RECEIPT_WAIT if luck > 0.9 else 0)
                     heapq.heappush(due, (at, mail.header("X-Notifyd-Tag"), random.choice(mail.recipients)))
-            with contextlib.suppress(psycopg.OperationalError), psycopg.connect(self.site.url, autocommit=True) as db:
+            with contextlib.suppress(psycopg.OperationalError):
+                if not db or db.closed:
+                    db = psycopg.connect(self.site.url, autocommit=True)
                 while due and due[0][0] <= time.monotonic():
                     db.execute("SELECT notifyd.report(%s, %s, 'delivered')", due[0][1:])
                     heapq.heappop(due)
@@ -223,6 +226,8 @@ class Chaos:
             fault = to_come.pop()
             fault()
             used[fault.__name__.replace("_", " ")] += 1
+        # An API can't prove an address bad, so rows that it keeps refusing stay held until it takes them.
+        self.refused_by_the_api = None
         self.wait_for_an_empty_queue()
         self.is_over.set()
         return used
