@@ -3,8 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from notifyd.admin.erasing.eraser import Eraser
 from tests.support import cases
 from tests.support.waiting import until
+from tests.support.work import rows_read_by
 
 LATER = "2999-01-01"
 
@@ -116,3 +118,21 @@ def test_a_mail_in_flight_cannot_bring_the_address_back(site, relay, postgres, g
         erasing.result()
     assert daemon.stop() == 0
     assert (site.row(row_id).status, "ana@" in dump(site, postgres)) == (status, False)
+
+
+def test_the_search_for_a_person_grows_in_step_with_the_tables(site, database):
+    def rows_read_with(count):
+        site.sql("TRUNCATE notifyd.queue, notifyd.audit RESTART IDENTITY CASCADE")
+        site.sql(
+            "INSERT INTO notifyd.audit (id, recipient, status, finished_at)"
+            f" SELECT -n, 'joana@example.com', 'done', now() FROM generate_series(1, {count}) AS n"
+        )
+        site.sql(f"INSERT INTO notifyd.queue (recipient) SELECT 'bo@example.com' FROM generate_series(1, {count})")
+        last, found = site.insert("ana@example.com"), {}
+        site.sql("ANALYZE notifyd.queue, notifyd.audit")
+        eraser = Eraser(database, "ana@example.com", max_age=3600, dry_run=True)
+        read = rows_read_by(database, lambda: found.update(eraser.erase()))
+        assert found == {last: "cancelled"}
+        return read
+
+    assert 0 < rows_read_with(16_000) < 6 * rows_read_with(4000)

@@ -1,4 +1,3 @@
-import contextlib
 import math
 import time
 
@@ -8,6 +7,7 @@ from notifyd.model.claimed import ALL_MAIL, Scope, Want
 from notifyd.store.claims import Claims
 from notifyd.store.database import DatabaseDown, DatabaseError
 from tests.support.waiting import until
+from tests.support.work import rows_read_by
 
 ANY = Want("default", "relay", 100)
 
@@ -29,18 +29,6 @@ def insert_old(site, count, **columns):
         f"INSERT INTO notifyd.queue (recipient, send_after, {names})"
         f" SELECT 'a@example.com', now() - interval '1 h', {values} FROM generate_series(1, {count}) AS n"
     )
-
-
-def rows_read_by(database, work):
-    with database.connection(30) as connection, connection.transaction():
-        database.connection = lambda _: contextlib.nullcontext(connection)
-        work()
-        del database.connection
-        [(read,)] = connection.execute(
-            "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_all_tables WHERE relname = 'queue'"
-        )
-    database.close()
-    return read
 
 
 def test_each_of_five_columns_makes_a_kind_and_a_senders_name_does_not(site, claims):

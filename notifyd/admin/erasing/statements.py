@@ -12,14 +12,18 @@ _JSON = ("attempts", "recipient_status")
 _HEAD = ", ".join((*ADDRESS_COLUMNS, *OTHER_TEXTS, "idempotency_key", "last_error", "attempts", "recipient_status"))
 _WRITTEN = f'lower(concat({", ".join(ADDRESS_COLUMNS)}, recipient_status) COLLATE "C")'
 
-# No index knows every spelling, so this scans both tables. It returns every row that may name the person.
+# No index knows every spelling, so both tables are scanned. A batch is a range of ids, not a number of matches: a table
+# that has none would be read to its end for every batch of the other's.
+_END_OF_BATCH = """
+    SELECT max(id) FROM (SELECT id FROM notifyd.messages WHERE id > %(after)s ORDER BY id LIMIT 2000) AS batch
+"""
 _CANDIDATES = f"""
     SELECT id, {", ".join(ADDRESS_COLUMNS)}, recipient_status FROM notifyd.messages
-    WHERE id > %(after)s AND (
+    WHERE id > %(after)s AND id <= %(last)s AND (
         concat({", ".join(ADDRESS_COLUMNS)}) ~ '%%|[^[:ascii:]][^\\s<,;]*@|@[^\\s>,;]*[^[:ascii:]]'
         OR strpos({_WRITTEN}, %(local_part)s) > 0 AND strpos({_WRITTEN}, %(domain)s) > 0
     )
-    ORDER BY id LIMIT 500
+    ORDER BY id
 """
 _READ = f"""
     SELECT 'queue' AS table, xmin::text AS version, status, hand_over IS NOT NULL AS is_handed_over, {_HEAD}
@@ -33,12 +37,12 @@ _QUOTES = (("feedback", "id", "detail"), ("outages", "relay", "reason"), ("refus
 
 
 def candidates(database: Database, person: Person) -> Iterator[Columns]:
-    """In id order, so that rows which are added meanwhile, such as a digest, are included."""
+    """Every row that may name the person. In id order, so that one added meanwhile, such as a digest, is included."""
     local_part, _, domain = person.address.lower().rpartition("@")
     values = {"local_part": local_part.strip('"'), "domain": domain, "after": -(2**63)}
-    while batch := database.execute(_CANDIDATES, values, slow=True):
-        yield from batch
-        values["after"] = batch[-1]["id"]
+    while (last := database.value(_END_OF_BATCH, values, slow=True)) is not None:
+        yield from database.execute(_CANDIDATES, values | {"last": last}, slow=True)
+        values["after"] = last
 
 
 def read(database: Database, row_id: int) -> Columns | None:
