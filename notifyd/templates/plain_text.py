@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterator
 
 import css_inline
 import lxml.html
@@ -49,14 +50,16 @@ def is_blank(text: str) -> bool:
 
 
 def shows_nothing(html: str) -> bool:
-    with_content = filter(_has_content, parse_html(html).iter())
-    return all(any(map(_is_hidden, [each, *each.iterancestors()])) for each in with_content)
+    return all(any(map(_is_hidden, [each, *each.iterancestors()])) for each in _with_content(parse_html(html)))
 
 
-def _has_content(element: lxml.html.HtmlElement) -> bool:
-    if element.tag == "img":
-        return element.get("width") not in ("0", "1")  # else it is there to track the reader
-    return not all(is_blank(text or "") for text in [element.text, *(child.tail for child in element)])
+def _with_content(page: lxml.html.HtmlElement) -> Iterator[lxml.html.HtmlElement]:
+    for element in page.iter():
+        is_picture = element.tag == "img" and element.get("width") not in ("0", "1")  # else it tracks the reader
+        if is_picture or not is_blank(element.text or ""):
+            yield element
+        if not is_blank(element.tail or ""):
+            yield element.getparent()
 
 
 def _is_hidden(element: lxml.html.HtmlElement) -> bool:
