@@ -38,10 +38,12 @@ def bisect_failed_batch(
 
     Raises DatabaseError if no item is the cause, as with a missing GRANT.
     """
-
-    def write_or_halve(items: Sequence[Item] | None) -> list[Done]:
+    done: list[Done] = []
+    batches: list[Sequence[Item] | None] = [None]
+    while batches:
+        items = batches.pop()
         try:
-            return [write(items)]
+            done.append(write(items))
         except DatabaseDown:
             raise
         except DatabaseError as error:
@@ -49,13 +51,12 @@ def bisect_failed_batch(
                 write([])
                 if not (listed := list_items()):
                     raise
-                return write_or_halve(listed)
-            if len(items) == 1:
+                batches.append(listed)
+            elif len(items) == 1:
                 on_refusal(items[0], error)
-                return []
-            return write_or_halve(items[: len(items) // 2]) + write_or_halve(items[len(items) // 2 :])
-
-    return write_or_halve(None)
+            else:
+                batches += [items[len(items) // 2 :], items[: len(items) // 2]]
+    return done
 
 
 # Errors are ignored here: no mail depends on these notes, and the first release's GRANTs don't cover them.
