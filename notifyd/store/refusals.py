@@ -55,6 +55,7 @@ def bisect_failed_batch(
             elif len(items) == 1:
                 on_refusal(items[0], error)
             else:
+                # The first half is added last, so that it is written first.
                 batches += [items[len(items) // 2 :], items[: len(items) // 2]]
     return done
 
