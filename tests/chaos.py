@@ -261,6 +261,7 @@ class Chaos:
                 broken["lost"] += 1
             elif row.recipient_status.get(address, {}).get("status") == "rejected" or row.status == "rejected":
                 broken["good mail rejected"] += 1
+                print(f"Rejected: {address}, by route {row.route}", *row.attempts, sep="\n  ")
             elif copies[address]:
                 extra = copies[address] - 1
                 seen["duplicated"] += extra
@@ -277,9 +278,10 @@ class Chaos:
         self.judge_digests(rows, seen, broken)
         seen["doubts settled"] = sum(each["outcome"] == "settled" for row in rows for each in row.attempts)
         seen["rows marked in uncertain_attempts"] = sum(row.uncertain_attempts > 0 for row in rows)
-        broken["good mail rejected"] += sum(
-            row.status == "rejected" and row.recipient.startswith("reader") for row in rows
-        )
+        for row in rows:
+            if row.status == "rejected" and row.recipient.startswith("reader"):
+                broken["good mail rejected"] += 1
+                print(f"Rejected: {row.recipient}, by route {row.route}", *row.attempts, sep="\n  ")
         broken["good addresses suppressed"] = self.site.count("suppressions", "address !~ '^unknown'")
         broken["tracebacks in the logs"] = sum(each.log.read_text().count('"traceback"') for each in self.site.daemons)
         return seen, broken
