@@ -30,6 +30,9 @@ class Fault(TypedDict, total=False):
     fault: str
     """The relay, and what its replies seemed to mean."""
     since: str
+    last: str
+    lasted: float
+    """Seconds from `since` to `last`, with each gap between tries cut to the longest usual wait."""
     repeats: int
 
 

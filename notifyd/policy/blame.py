@@ -32,6 +32,8 @@ class Blame:
     relay: str
     is_fallback: bool
     reject_after: float
+    longest_wait: float
+    """Between two tries of a row that nothing delays."""
     accepted_at: float = -math.inf
     """When the latest mail that the relay accepted began to be sent."""
     recovered_at: float = -math.inf
@@ -74,12 +76,15 @@ class Blame:
             # A limit that stays full refuses good mail for days, and lets other mail through. Each probe that it
             # accepts starts the clock again.
             case Meaning.BAD_ADDRESS | Meaning.REFUSED if other_mail_went:
-                if this.at.timestamp() - max(since, self.recovered_at) >= self.reject_after:
+                if min(fault["lasted"], this.at.timestamp() - self.recovered_at) >= self.reject_after:
                     return Fate.REJECTED
         return Fate.DEFERRED
 
     def _fault(self, before: Standing | None, meaning: Meaning, this: Transaction) -> Fault:
-        name = f"{self.relay}: {meaning}"
-        if before and before.get("fault") == name:
-            return Fault(fault=name, since=before["since"], repeats=before["repeats"] + 1)
-        return Fault(fault=name, since=this.at.isoformat(), repeats=0)
+        name, now = f"{self.relay}: {meaning}", this.at.isoformat()
+        if not before or before.get("fault") != name:
+            return Fault(fault=name, since=now, last=now, lasted=0, repeats=0)
+        # Failures on either side of a long pause or backlog may be two short outages.
+        gap = (this.at - datetime.fromisoformat(before["last"])).total_seconds()
+        lasted = before["lasted"] + min(max(gap, 0), self.longest_wait)
+        return Fault(fault=name, since=before["since"], last=now, lasted=lasted, repeats=before["repeats"] + 1)

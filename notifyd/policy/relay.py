@@ -53,7 +53,12 @@ class Relay:
             connections=own.connections, rate=own.rate_limit, has_limits=bool(own.limits), longest_pause=longest
         )
         self.holds = Holds(connections=own.connections, longest_pause=longest)
-        self.blame = Blame(relay=own.name, is_fallback=bool(earlier), reject_after=settings.retry.reject_after)
+        self.blame = Blame(
+            relay=own.name,
+            is_fallback=bool(earlier),
+            reject_after=settings.retry.reject_after,
+            longest_wait=max(settings.retry.max_delay, longest),
+        )
         self.controls = Controls()
         self.ready = ReadyRows()
         self.slots = [Slot(self) for _ in range(own.connections)]
@@ -74,6 +79,7 @@ class Relay:
         """After a reload, what was known stays known. The new settings may be the cure, so all is tried at once."""
         self.outage = earlier.outage and earlier.outage._replace(pause=0)
         self.worked_at = earlier.worked_at
+        self.blame.recovered_at = earlier.blame.recovered_at
         self.holds.by_scope = copy.deepcopy(earlier.holds.by_scope)
         self.pacing.go_on_from(earlier.pacing)
 

@@ -142,7 +142,8 @@ def test_a_fallback_still_rejects_what_is_no_address():
         "jörg@example.com": Verdict(Meaning.UNFIT, "no SMTPUTF8"),
     }
     seen = Transaction(at=None, stamp=None, kind={}, everyone=list(verdicts), verdicts=verdicts)
-    rulings = Blame(relay="fallback", is_fallback=True, reject_after=DAY).rule(None, seen, is_held=False, is_down=False)
+    blame = Blame(relay="fallback", is_fallback=True, reject_after=DAY, longest_wait=HOUR)
+    rulings = blame.rule(None, seen, is_held=False, is_down=False)
     assert [each.fate for each in rulings.values()] == ["rejected", "deferred"]
 
 
@@ -266,6 +267,40 @@ def test_a_row_that_a_full_limit_refuses_twice_a_day_apart_is_not_rejected():
     relay.faults.append(Refusal(Stage.DOT, reply("554 zorp"), end=world.now + 10))
     seconds_until_finished(world, [unlucky])
     assert (unlucky.row.status, unlucky.row.tries_spent) == ("done", 3)
+
+
+@pytest.mark.parametrize("stage", [Stage.RCPT, Stage.DOT])
+@pytest.mark.parametrize("outage", [1, 20 * MINUTE], ids=["one try", "several tries"])
+def test_days_without_a_try_do_not_join_two_outages_into_one_refusal(stage, outage):
+    relay = ModelRelay([Refusal(stage, reply("554 zorp"), start=10, end=10 + outage)])
+    world = warmed_up(relay)
+    [unlucky] = world.insert(["good"])
+    world.run_for(outage - 0.5)
+    world.pause("default")
+    world.run_for(3 * DAY)
+    world.restart()
+    unlucky.due_at = world.now + MINUTE  # as behind a backlog
+    world.pause()
+    seconds_to_send(world)
+    relay.faults.append(Refusal(Stage.DOT, reply("554 zorp"), end=world.now + 2 * MINUTE))
+    seconds_until_finished(world, [unlucky], at_most=DAY)
+    assert [each["outcome"] for each in unlucky.row.attempts[-2:]] == ["deferred", "sent"]
+
+
+@pytest.mark.parametrize("has_reloaded", [False, True])
+def test_an_accepted_probe_starts_that_day_again(has_reloaded):
+    relay = ModelRelay([Dislike(Stage.DOT, reply("554 zorp"))])
+    world = warmed_up(relay)
+    [refused] = world.insert(["bad"], priority=1)
+    with_good_mail(world, 20 * HOUR, every=HOUR)
+    relay.faults.append(Refusal(Stage.DOT, reply("554 zorp"), end=world.now + 5))
+    seconds_until_finished(world, world.insert(["good"] * 20))
+    if has_reloaded:
+        world.reload()
+    with_good_mail(world, 20 * HOUR, every=HOUR)
+    assert refused.row.status == "incomplete"
+    with_good_mail(world, 12 * HOUR, every=HOUR)
+    assert refused.row.status == "rejected"
 
 
 @pytest.mark.parametrize("stage", [Stage.RCPT, Stage.DATA])

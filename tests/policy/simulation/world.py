@@ -70,10 +70,13 @@ class World:
         self._wake()
 
     def reload(self):
-        successor = Dispatcher(self.settings)
+        earlier = self.dispatcher
+        self.restart()
+        self.call(Dispatcher.hand_on, self.dispatcher, dispatcher=earlier)
+
+    def restart(self):
         self.call(Dispatcher.stop)
-        self.call(Dispatcher.hand_on, successor)
-        self.dispatcher = successor
+        self.dispatcher = Dispatcher(self.settings)
         self._inboxes |= Senders(self).inboxes
         self._wake()
 
