@@ -31,8 +31,8 @@ class Fault(TypedDict, total=False):
     """The relay, and what its replies seemed to mean."""
     since: str
     last: str
-    lasted: float
-    """Seconds from `since` to `last`, with each gap between tries cut to the longest usual wait."""
+    duration: float
+    """Seconds from `since` to `last`. A long gap between two tries counts only in part."""
     repeats: int
 
 

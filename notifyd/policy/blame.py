@@ -32,8 +32,8 @@ class Blame:
     relay: str
     is_fallback: bool
     reject_after: float
-    longest_wait: float
-    """Between two tries of a row that nothing delays."""
+    longest_gap: float
+    """The most that the time between two tries counts towards `reject_after`."""
     accepted_at: float = -math.inf
     """When the latest mail that the relay accepted began to be sent."""
     recovered_at: float = -math.inf
@@ -76,15 +76,15 @@ class Blame:
             # A limit that stays full refuses good mail for days, and lets other mail through. Each probe that it
             # accepts starts the clock again.
             case Meaning.BAD_ADDRESS | Meaning.REFUSED if other_mail_went:
-                if min(fault["lasted"], this.at.timestamp() - self.recovered_at) >= self.reject_after:
+                if min(fault["duration"], this.at.timestamp() - self.recovered_at) >= self.reject_after:
                     return Fate.REJECTED
         return Fate.DEFERRED
 
     def _fault(self, before: Standing | None, meaning: Meaning, this: Transaction) -> Fault:
         name, now = f"{self.relay}: {meaning}", this.at.isoformat()
         if not before or before.get("fault") != name:
-            return Fault(fault=name, since=now, last=now, lasted=0, repeats=0)
-        # Failures on either side of a long pause or backlog may be two short outages.
+            return Fault(fault=name, since=now, last=now, duration=0, repeats=0)
+        # Two failures with a long pause or backlog between them may be two short outages.
         gap = (this.at - datetime.fromisoformat(before["last"])).total_seconds()
-        lasted = before["lasted"] + min(max(gap, 0), self.longest_wait)
-        return Fault(fault=name, since=before["since"], last=now, lasted=lasted, repeats=before["repeats"] + 1)
+        duration = before["duration"] + min(max(gap, 0), self.longest_gap)
+        return Fault(fault=name, since=before["since"], last=now, duration=duration, repeats=before["repeats"] + 1)

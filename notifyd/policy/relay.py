@@ -57,7 +57,7 @@ class Relay:
             relay=own.name,
             is_fallback=bool(earlier),
             reject_after=settings.retry.reject_after,
-            longest_wait=max(settings.retry.max_delay, longest),
+            longest_gap=max(settings.retry.max_delay, longest),
         )
         self.controls = Controls()
         self.ready = ReadyRows()

@@ -1,8 +1,13 @@
 """A rejection needs two witnesses, and a failure that seems to be the account's costs no try."""
 
+from datetime import UTC, datetime
+from types import SimpleNamespace
+
 import pytest
 
+from notifyd.config.settings import Settings
 from notifyd.policy.blame import Blame
+from notifyd.policy.dispatcher import Dispatcher
 from notifyd.policy.outcomes import Transaction
 from notifyd.policy.replies import Meaning, Stage, Verdict
 from tests.policy.simulation.checks import (
@@ -142,7 +147,7 @@ def test_a_fallback_still_rejects_what_is_no_address():
         "jörg@example.com": Verdict(Meaning.UNFIT, "no SMTPUTF8"),
     }
     seen = Transaction(at=None, stamp=None, kind={}, everyone=list(verdicts), verdicts=verdicts)
-    blame = Blame(relay="fallback", is_fallback=True, reject_after=DAY, longest_wait=HOUR)
+    blame = Blame(relay="fallback", is_fallback=True, reject_after=DAY, longest_gap=HOUR)
     rulings = blame.rule(None, seen, is_held=False, is_down=False)
     assert [each.fate for each in rulings.values()] == ["rejected", "deferred"]
 
@@ -285,6 +290,27 @@ def test_days_without_a_try_do_not_join_two_outages_into_one_refusal(stage, outa
     relay.faults.append(Refusal(Stage.DOT, reply("554 zorp"), end=world.now + 2 * MINUTE))
     seconds_until_finished(world, [unlucky], at_most=DAY)
     assert [each["outcome"] for each in unlucky.row.attempts[-2:]] == ["deferred", "sent"]
+
+
+@pytest.mark.parametrize(
+    ("max_delay", "gap", "counted"),
+    [("6h", HOUR, HOUR), ("6h", DAY, 6 * HOUR), (0, DAY, MINUTE), ("6h", -HOUR, 0)],
+    ids=["on time", "late", "the processor's interval is longer", "the clock was set back"],
+)
+def test_how_much_of_the_time_between_two_refusals_counts(max_delay, gap, counted):
+    settings = Settings(
+        database={"url": "postgresql:///none"},
+        mail={"sender": "shop@example.com"},
+        smtp={"host": "relay.example"},
+        retry={"max_delay": max_delay},
+    )
+    [relay] = Dispatcher(settings).relays.values()
+    row, verdicts = SimpleNamespace(recipient_status={}), {"ana@example.com": Verdict(Meaning.REFUSED, "554 zorp")}
+    for time in (DAY, DAY + gap):
+        seen = Transaction(at=datetime.fromtimestamp(time, UTC), stamp=None, kind={}, everyone=[], verdicts=verdicts)
+        [ruling] = relay.blame.rule(row, seen, is_held=False, is_down=False).values()
+        row.recipient_status["ana@example.com"] = ruling.fault
+    assert ruling.fault["duration"] == counted
 
 
 @pytest.mark.parametrize("has_reloaded", [False, True])
